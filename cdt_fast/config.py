@@ -11,6 +11,7 @@ from typing import Any, Literal
 from cdt_fast.errors import InputError
 
 Variant = Literal["cdt", "dt-cr", "dt-r", "dt"]
+RewardSource = Literal["model", "true", "mean", "zero"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class TrainConfig:
     """hopper, halfcheetah, walker2d, or a Gymnasium id. Without one there are no rollouts."""
     dataset: str | Path = "builtin:medium"
     """builtin:medium, or the path of a flat D4RL .hdf5 file."""
-    dataset_steps: int = 1_000_000
-    """Size of built-in data."""
+    dataset_steps: int | None = None
+    """Size of built-in data. By default that of D4RL's set of the same name."""
     variant: Variant = "cdt"
     """The method, or one of the paper's three baselines."""
     preset: Literal["auto", "paper", "quick"] = "auto"
@@ -174,6 +175,9 @@ LIMITS: dict[str, tuple[float, float]] = {
     "alpha_max": (1e-6, 1e6),
     "eval_episodes": (0, 1_000),
     "episodes": (1, 1_000),
+    "workers": (1, 1_024),
+    "threads": (1, 1_024),
+    "gpus_per_run": (0.01, 1),
     "eval_every": (1, math.inf),
     "log_every": (1, 100_000),
     "checkpoint_every": (1, math.inf),

@@ -8,6 +8,7 @@ from typing import Any
 
 from cdt_fast.config import TrainConfig, resolve_settings
 from cdt_fast.data.sources import load_dataset, source_name
+from cdt_fast.data.store import Dataset
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import find_task
 from cdt_fast.model import Architecture
@@ -25,8 +26,12 @@ def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
     return {"python": platform.python_version(), **found}
 
 
+def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
+    return load_dataset(config.dataset, config.env, config.dataset_steps, reporter)
+
+
 class Plan:
-    def __init__(self, config: TrainConfig, reporter: Reporter) -> None:
+    def __init__(self, config: TrainConfig, reporter: Reporter, data: Dataset | None) -> None:
         """Checks the settings first, since the data may take minutes to record."""
         self.config = config
         self.runtime = choose_runtime(
@@ -43,7 +48,7 @@ class Plan:
         env = None if task is None else task.name
         source = source_name(config.dataset, env)
         reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
-        self.data = load_dataset(config.dataset, env, config.dataset_steps, reporter)
+        self.data = data or load_data(config, reporter)
         self.units = units = fit_units(self.data, task)
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold

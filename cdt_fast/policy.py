@@ -1,12 +1,13 @@
 """Acting without rewards. Evaluation and users go through this one class."""
 
+import typing
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cdt_fast.actor import Actor
-from cdt_fast.config import within_limits
+from cdt_fast.config import RewardSource, within_limits
 from cdt_fast.errors import InputError
 from cdt_fast.ops.runtime import Runtime, choose_runtime
 from cdt_fast.runs.policy_file import PolicyFile, load_policy_file
@@ -18,21 +19,37 @@ class Policy:
     It plays one episode, given observations of shape [O], or N side by side, given [N, O].
     """
 
-    def __init__(self, contents: PolicyFile, runtime: Runtime) -> None:
+    def __init__(
+        self, contents: PolicyFile, runtime: Runtime, reward_source: str | None = None
+    ) -> None:
+        self.reward_source = _reward_source(contents.variant, reward_source)
         self.variant, self.env = contents.variant, contents.env
         self.target_return, self.runtime = contents.target_return, runtime
-        self.needs_rewards = contents.variant == "dt"
+        self.needs_rewards = self.reward_source == "true"
         self.observation_dim = contents.size.observation_dim
         self.action_dim = contents.size.action_dim
         self._size, self._scaling = contents.size, contents.scaling
         (_, self._return_factor), self._observation_map, _, _ = contents.scaling.affine()
-        self._actor = Actor(contents.size, contents.weights, runtime)
+        used = ("policy.", "reward.") if self.reward_source == "model" else "policy."
+        weights = {name: x for name, x in contents.weights.items() if name.startswith(used)}
+        self._actor = Actor(contents.size, weights, runtime)
         self.reset()
 
     @classmethod
-    def load(cls, path: str | Path, device: str = "cpu", backend: str = "auto") -> "Policy":
-        """From a run's folder, or from its policy.safetensors alone."""
-        return cls(load_policy_file(Path(path).expanduser()), choose_runtime(device, backend))
+    def load(
+        cls,
+        path: str | Path,
+        device: str = "cpu",
+        backend: str = "auto",
+        reward_source: str | None = None,
+    ) -> "Policy":
+        """From a run's folder, or from its policy.safetensors alone.
+
+        `reward_source` is what the return-to-go falls by: the reward `model`'s estimate, the `true`
+        reward from `observe`, the data's `mean` reward, or `zero`. By default the variant's own.
+        """
+        contents = load_policy_file(Path(path).expanduser())
+        return cls(contents, choose_runtime(device, backend), reward_source)
 
     def reset(self, target_return: float | None = None) -> None:
         """Begin an episode that aims for `target_return`, or for the run's own target."""
@@ -40,7 +57,7 @@ class Policy:
         self._target = within_limits("target_return", target, whole=False, called="target_return")
         self._step = 0
         self._single = True
-        self._earned = np.zeros(1)  # by the reward model's estimate, or for DT as observed
+        self._earned = np.zeros(1)  # according to the reward source
         self._history: list[np.ndarray] = []  # returns-to-go, observations, actions; all scaled
         self._awaiting_reward = False
 
@@ -48,8 +65,8 @@ class Policy:
         """The next action. If this raises, the episode is as it was."""
         if self._awaiting_reward:
             raise InputError(
-                "a dt policy needs policy.observe(reward) after each action. "
-                "The cdt, dt-cr and dt-r variants act without rewards."
+                f"this {self.variant} policy needs policy.observe(reward) after each action. "
+                "With their reward model, the cdt, dt-cr and dt-r variants act without rewards."
             )
         observations, single = self._checked(observation)
         count, size = len(observations), self._size
@@ -83,13 +100,13 @@ class Policy:
         history[2][:, -1] = actions
         self._history, self._single, self._step = history, single, self._step + 1
         self._awaiting_reward = self.needs_rewards
-        self._earned = (
-            earned if self.needs_rewards else earned + self._scaling.user_rewards(rewards)
-        )
+        self._earned = earned
+        if self.reward_source in ("model", "mean"):  # with no model, `rewards` is the mean: 0
+            self._earned = earned + self._scaling.user_rewards(rewards)
         return self._scaling.user_actions(actions[0] if single else actions)
 
     def observe(self, reward: ArrayLike) -> None:
-        """Tell a dt policy the last action's reward. The other variants ignore it."""
+        """Give the last action's reward. It is ignored unless the reward source is `true`."""
         if not self.needs_rewards:
             return
         if not self._awaiting_reward:
@@ -106,8 +123,8 @@ class Policy:
 
     @property
     def estimated_return(self) -> float | np.ndarray | None:
-        """The reward model's estimate of each episode's return so far; None for dt."""
-        if self.needs_rewards:
+        """The reward model's estimate of each episode's return so far; None if it is not used."""
+        if self.reward_source != "model":
             return None
         return float(self._earned[0]) if self._single else self._earned.copy()
 
@@ -126,6 +143,17 @@ class Policy:
             place = np.argwhere(~np.isfinite(array))[0].tolist()
             raise InputError(f"observation{place} is {array[tuple(place)]}, not a finite number.")
         return rows, array.ndim == 1
+
+
+def _reward_source(variant: str, asked: str | None) -> str:
+    if asked is None:
+        return "true" if variant == "dt" else "model"
+    if asked not in typing.get_args(RewardSource):
+        choices = ", ".join(typing.get_args(RewardSource))
+        raise InputError(f"the reward source must be one of {choices}, not {asked!r}.")
+    if (variant, asked) == ("dt", "model"):
+        raise InputError("a dt policy has no reward model. Its source can be true, mean or zero.")
+    return asked
 
 
 def _numbers(value: ArrayLike, called: str, dtype: type) -> np.ndarray:

@@ -1,14 +1,17 @@
 """The loop: step, log, evaluate, save."""
 
 import math
+import shlex
 import time
 from pathlib import Path
 from typing import Any
 
 from cdt_fast.config import TrainConfig
+from cdt_fast.data.store import Dataset
 from cdt_fast.engine import Engine
 from cdt_fast.envs.rollout import describe_scores, evaluate
-from cdt_fast.errors import InputError, TrainingError
+from cdt_fast.errors import TrainingError
+from cdt_fast.interrupts import Interrupted, Interrupts
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.plan import Plan, package_versions
 from cdt_fast.policy import Policy
@@ -20,16 +23,16 @@ from cdt_fast.selfcheck import self_check
 
 
 class Trainer:
-    def __init__(self, config: TrainConfig, reporter: Reporter = SILENT) -> None:
-        """Loads the data and readies the step. Only `fit` writes the run's folder."""
+    def __init__(
+        self, config: TrainConfig, reporter: Reporter = SILENT, data: Dataset | None = None
+    ) -> None:
+        """Readies the step, and loads the data unless it is given. Only `fit` writes files."""
         self.config, self.reporter = config, reporter
         self.out = None if config.out is None else Path(config.out).expanduser()
-        if self.out is not None and not config.resume:
-            folder.check_unused(self.out)
-        elif self.out is not None and not (self.out / folder.CHECKPOINT).is_file():
-            raise InputError(f"{self.out} has no {folder.CHECKPOINT} to resume from.")
+        if self.out is not None:
+            (folder.check_resumable if config.resume else folder.check_unused)(self.out)
 
-        self.plan = plan = Plan(config, reporter)
+        self.plan = plan = Plan(config, reporter, data)
         self.runtime, self.settings = plan.runtime, plan.settings
         for note in plan.notes():
             reporter.line(note)
@@ -56,11 +59,11 @@ class Trainer:
                 raise self._diverged(f"{name} became {value}")
         return metrics
 
-    def policy(self) -> Policy:
+    def policy(self, reward_source: str | None = None) -> Policy:
         """A policy on the live weights: it improves as training goes on."""
         # The interpreter would take hours over an evaluation.
         runtime = choose_runtime("cpu") if self.runtime.interpreted else self.runtime
-        return Policy(self._policy_file(), runtime)
+        return Policy(self._policy_file(), runtime, reward_source)
 
     def fit(self) -> dict[str, Any]:
         """Train to the last step, write the run's folder, and return its summary."""
@@ -68,16 +71,25 @@ class Trainer:
         if self.out is None:
             self.out = folder.new_folder(plan.name)
         used = plan.provenance() | {"sampler": engine.feed.description, "out": str(self.out)}
-        with folder.locked(self.out) as run:
-            if self.config.resume:
+        with folder.locked(self.out) as run, Interrupts() as interrupts:
+            if self.config.resume and (run.path / folder.CHECKPOINT).is_file():
                 engine.restore(run.load_checkpoint(engine.learner.state(), plan.recipe()))
                 self.reporter.line(f"resuming from step {engine.steps_done:,}")
             else:
                 folder.check_unused(run.path)
+                self._save(run)  # first, so that a folder with anything in it can be resumed
+            if not (run.path / "config.json").exists():
                 versions = {"versions": package_versions()}
                 run.write_json("config.json", vars(settings) | plan.recipe() | used | versions)
+            try:
+                self._train(run, interrupts)
+            except Interrupted:
                 self._save(run)
-            self._train(run)
+                self.reporter.line(
+                    f"saved step {engine.steps_done:,}. To go on, repeat the command with "
+                    f"--out {shlex.quote(str(run.path))} --resume"
+                )
+                raise
             self._save(run)
 
             data_return = float(plan.data.episode_returns.mean())
@@ -87,30 +99,44 @@ class Trainer:
             self._plot(run, data_return)
         return summary
 
-    def _train(self, run: folder.RunFolder) -> None:
-        settings, task, policy = self.settings, self.plan.task, self.policy()
+    def _train(self, run: folder.RunFolder, interrupts: Interrupts) -> None:
+        settings, policy = self.settings, self.policy()
         since, started = self.engine.steps_done, time.perf_counter()
-        for step in range(since + 1, settings.steps + 1):
-            self.step()
-            self.reporter.progress("training", step, settings.steps)
-            last = step == settings.steps
-            evaluates = self.plan.simulator and (last or step % settings.eval_every == 0)
+        # A run that was stopped in an evaluation still owes that step's row.
+        owed = since > (run.rows[-1]["step"] if run.rows else 0)
+        for step in range(since + (not owed), max(settings.steps, since) + 1):
+            if step > since:
+                interrupts.check()
+                self.step()
+                self.reporter.progress("training", step, settings.steps)
+            last = step >= settings.steps
+            evaluates = last or step % settings.eval_every == 0
             saves = not last and step % settings.checkpoint_every == 0
-            if not (last or evaluates or saves or step % settings.log_every == 0):
+            if not (evaluates or saves or step % settings.log_every == 0):
                 continue
 
-            row: folder.Row = {"step": step, **self.metrics()}
-            row["steps_per_second"] = (step - since) / (time.perf_counter() - started)
-            factor = self.engine.learner.schedule.table[step - 1, 0].item()
-            row["learning_rate"] = settings.learning_rate * factor
-            if evaluates and task is not None:
-                self._check_weights()
-                row |= evaluate(policy, task, settings.eval_episodes, settings.seed)
-                self.reporter.line(f"step {step:,}: {describe_scores(row)}")
-            run.log(row)
+            factor = self.engine.learner.schedule.table[min(step, settings.steps) - 1, 0].item()
+            rate = (step - since) / (time.perf_counter() - started)  # `item` awaited the device
+            scores = {}
+            if evaluates:
+                with interrupts.at_once():
+                    scores = self._evaluate(policy)
+            rates = {
+                "steps_per_second": rate or None,
+                "learning_rate": settings.learning_rate * factor,
+            }
+            run.log({"step": step, **self.metrics(), **rates, **scores})
             if saves:
                 self._save(run)
             since, started = step, time.perf_counter()
+
+    def _evaluate(self, policy: Policy) -> folder.Row:
+        self._check_weights()
+        plan, settings, scores = self.plan, self.settings, {}
+        if plan.task is not None and plan.simulator is not None:
+            scores = evaluate(policy, plan.task, settings.eval_episodes, settings.seed)
+            self.reporter.line(f"step {self.engine.steps_done:,}: {describe_scores(scores)}")
+        return scores
 
     def _save(self, run: folder.RunFolder) -> None:
         self._check_weights()

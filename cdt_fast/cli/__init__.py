@@ -8,11 +8,15 @@ from typing import NoReturn
 import tyro
 
 from cdt_fast.errors import CdtError
+from cdt_fast.interrupts import Interrupted
 
 COMMANDS = {
     "train": "train a policy",
     "evaluate": "run a trained policy in its task",
     "describe": "print a dataset's figures",
+    "export": "write a policy as one ONNX file",
+    "sweep": "train a grid of runs, on this machine or a Ray cluster",
+    "report": "turn a sweep into a table, a figure and a web page",
 }
 
 
@@ -41,6 +45,8 @@ def _run(name: str, args: list[str]) -> None:
         _fail(str(error), error.status)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 2)
+    except Interrupted as stop:
+        _fail(f"{stop}.", stop.status)
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
 

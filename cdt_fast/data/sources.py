@@ -23,7 +23,7 @@ def source_name(source: str | Path, env: str | None) -> str:
 def load_dataset(
     source: str | Path,
     env: str | None = None,
-    steps: int = 1_000_000,
+    steps: int | None = None,
     reporter: Reporter = SILENT,
 ) -> Dataset:
     """Open a file or a built-in set, converting or recording it on first use.
@@ -31,10 +31,9 @@ def load_dataset(
     `env` and `steps` give the task and the size of a built-in set.
     """
     if str(source).startswith(BUILTIN):
-        from cdt_fast.data.builtin import recording
+        from cdt_fast.data.builtin import load_builtin
 
-        key, read = recording(str(source), env, within_limits("dataset_steps", steps), reporter)
-        return cached_store(key, source_name(source, env), read)
+        return load_builtin(str(source).removeprefix(BUILTIN), env, steps, reporter)
 
     from cdt_fast.data.readers.d4rl import read_d4rl
 

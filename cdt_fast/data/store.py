@@ -1,6 +1,8 @@
 """The store: a folder of .npy arrays and a manifest, memory-mapped for sampling."""
 
+import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +45,11 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the steps and the episodes' bounds, whatever file they came from."""
         return self.manifest["fingerprint"]
+
+    def episodes(self) -> Iterator[Chunk]:
+        for start, end in itertools.pairwise(self.episode_starts):
+            arrays = (x[start:end] for x in (self.observations, self.actions, self.rewards))
+            yield Chunk._make([*arrays, np.arange(start, end) == end - 1])
 
     def statistic(self, array: str, name: str) -> np.ndarray:
         """The `mean`, `std`, `min` or `max` of each column of an array."""

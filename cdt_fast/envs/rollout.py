@@ -29,14 +29,13 @@ def rollout(
         observations, rewards, done = simulator.step(policy.act(observations), running)
         returns[running] += rewards
         lengths[running] += 1
-        if policy.needs_rewards:
-            policy.observe(rewards)
-        else:
+        policy.observe(rewards)
+        if policy.reward_source == "model":
             estimates[running] = policy.estimated_return
         if done.any():
             running, observations = running[~done], observations[~done]
             policy.keep(~done)
-    return Episodes(returns, lengths, None if policy.needs_rewards else estimates)
+    return Episodes(returns, lengths, estimates if policy.reward_source == "model" else None)
 
 
 def evaluate(

@@ -21,11 +21,36 @@ LOCK = ".lock"
 Row = dict[str, Any]
 
 
-def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(p.name != LOCK for p in path.iterdir())):
+def check_unused(
+    path: Path, advice: str = "Choose another --out, or add --resume to continue its run."
+) -> None:
+    """A process killed before its first file was whole leaves the folder as good as new."""
+    leftovers = (LOCK, f"{CHECKPOINT}.partial", "sweep.json.partial")
+    if path.exists() and (
+        not path.is_dir() or any(p.name not in leftovers for p in path.iterdir())
+    ):
+        raise InputError(f"{path} is already in use. {advice}")
+
+
+def check_resumable(path: Path) -> None:
+    if not path.is_dir():
+        raise InputError(f"{path} has no {CHECKPOINT} to resume from. Start without --resume.")
+    if not (path / CHECKPOINT).is_file():
+        check_unused(path, f"It has no {CHECKPOINT} to resume from.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: this file is damaged, or not from cdt_fast.") from error
+    if version != VERSION:
         raise InputError(
-            f"{path} is already in use. Choose another --out, or add --resume to continue its run."
+            f"{path}: this file has format version {version}, and this release reads version "
+            f"{VERSION}. Upgrade cdt_fast."
         )
+    return content
 
 
 def new_folder(name: str) -> Path:
@@ -46,7 +71,7 @@ def locked(path: Path) -> Iterator["RunFolder"]:
     try:
         lock = filelock.FileLock(path / LOCK).acquire(blocking=False)
     except filelock.Timeout:
-        raise InputError(f"{path}: another process is writing this run.") from None
+        raise InputError(f"{path}: another process is writing this folder.") from None
     with lock:
         yield RunFolder(path)
 

@@ -1,6 +1,7 @@
 """What a run's metrics come to."""
 
 import itertools
+import math
 from typing import Any
 
 from cdt_fast.config import Settings
@@ -14,12 +15,15 @@ def summarize(rows: list[Row], settings: Settings) -> dict[str, Any]:
     """The last evaluation is the result. The best is given apart."""
     last = rows[-1] if rows else {}
     pairs = itertools.pairwise([{"step": 0}, *rows])
-    seconds = sum((row["step"] - before["step"]) / row["steps_per_second"] for before, row in pairs)
+    timed = [
+        (b["step"] - a["step"], b["steps_per_second"]) for a, b in pairs if b["steps_per_second"]
+    ]
+    seconds = sum(steps / rate for steps, rate in timed)
     scored = [row for row in rows if "return_mean" in row]
     best = max(scored, key=lambda row: row["return_mean"], default={})
-    met = any(row["action_error"] <= settings.action_error_threshold for row in rows)
+    met = any(row.get("action_error", math.inf) <= settings.action_error_threshold for row in rows)
     return {
-        "steps_per_second": last["step"] / seconds if rows else None,
+        "steps_per_second": sum(steps for steps, _ in timed) / seconds if timed else None,
         "training_seconds": seconds,
         **{name: last.get(name) for name in (*SCORES, *LOSSES)},
         "best_return_mean": best.get("return_mean"),

@@ -1,31 +1,70 @@
 """Built-in data: real MuJoCo steps, recorded from the policies that ship in this folder."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from cdt_fast.config import within_limits
 from cdt_fast.data.builtin.behaviour import load_behaviour
-from cdt_fast.data.builtin.record import record
-from cdt_fast.data.store import Chunk
+from cdt_fast.data.builtin.record import SEED, record
+from cdt_fast.data.cache import cached_store
+from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.simulators import simulator_name
-from cdt_fast.envs.tasks import PAPER_TASKS, find_task
+from cdt_fast.envs.tasks import PAPER_TASKS, Task, find_task
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
 
+# Each set's snapshots, which record equal shares of it in this order.
+SETS = {
+    "medium": ("medium",),
+    "medium-replay": (*(f"replay{i}" for i in range(6)), "medium"),
+    "medium-expert": ("medium", "expert"),
+}
+# As D4RL's sets, to the nearest 100,000.
+REPLAY_STEPS = {"hopper": 400_000, "halfcheetah": 200_000, "walker2d": 300_000}
+STEPS_A_SNAPSHOT = 1_000_000
 
-def recording(
-    source: str, env: str | None, steps: int, reporter: Reporter
-) -> tuple[str, Callable[[], Iterator[Chunk]]]:
-    """A built-in set's key in the cache, and the function that records it."""
-    if source != "builtin:medium":
-        raise InputError(f"there is no dataset {source}. The built-in one is builtin:medium.")
+
+def builtin_name(quality: str, env: str | None) -> str:
+    return f"builtin:{quality} for {env} (recorded in MuJoCo by cdt_fast, not D4RL)"
+
+
+def load_builtin(quality: str, env: str | None, steps: int | None, reporter: Reporter) -> Dataset:
+    if quality not in SETS:
+        names = ", ".join(f"builtin:{name}" for name in SETS)
+        raise InputError(f"there is no dataset builtin:{quality}. The built-in ones are {names}.")
     task = None if env is None else find_task(env)
     if task is None or task.name not in PAPER_TASKS:
         raise InputError(
-            f"{source} needs --env to be one of {', '.join(PAPER_TASKS)}. "
+            f"builtin:{quality} needs --env to be one of {', '.join(PAPER_TASKS)}. "
             "For anything else, name a file with --dataset."
         )
-    behaviour = load_behaviour(Path(__file__).with_name(f"{task.name}.safetensors"), "medium")
-    recipe = behaviour.fingerprint + simulator_name(task)
-    key = f"{task.name}-medium-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    return key, lambda: record(task, behaviour, steps, reporter)
+    if steps is None:
+        replay = quality == "medium-replay"
+        steps = REPLAY_STEPS[task.name] if replay else STEPS_A_SNAPSHOT * len(SETS[quality])
+    return _recorded(task, quality, within_limits("dataset_steps", steps), reporter)
+
+
+def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Dataset:
+    path = Path(__file__).with_name(f"{task.name}.safetensors")
+    behaviours = [load_behaviour(path, snapshot) for snapshot in SETS[quality]]
+    shares = np.diff(steps * np.arange(len(behaviours) + 1) // len(behaviours)).tolist()
+
+    def read() -> Iterator[Chunk]:
+        done = 0
+        for part, (behaviour, share) in enumerate(zip(behaviours, shares, strict=True)):
+            if share and (quality, part) == ("medium-expert", 0):
+                chunks = _recorded(task, "medium", share, reporter).episodes()
+            else:
+                chunks = record(task, behaviour, share, reporter, SEED + 1_000 * part)
+            for chunk in chunks:
+                done += len(chunk.ends)
+                # Where a snapshot's share ends mid-episode, the next one must not carry it on.
+                chunk.ends[-1] |= done < steps
+                yield chunk
+
+    recipe = "".join(behaviour.fingerprint for behaviour in behaviours) + simulator_name(task)
+    key = f"{task.name}-{quality}-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    return cached_store(key, builtin_name(quality, task.name), read)

@@ -15,7 +15,7 @@ SEED = 2_000_000_000  # past every evaluation's seeds
 
 
 def record(
-    task: Task, behaviour: Behaviour, steps: int, reporter: Reporter = SILENT
+    task: Task, behaviour: Behaviour, steps: int, reporter: Reporter = SILENT, seed: int = SEED
 ) -> Iterator[Chunk]:
     """Exactly `steps` steps, as whole episodes but for the last.
 
@@ -28,10 +28,10 @@ def record(
     clocks, numbers = np.zeros(envs, int), np.arange(envs)
     finished: dict[int, Chunk] = {}
     begun, simulated, written, next_number = envs, 0, 0, 0
-    rng = np.random.default_rng(SEED)
+    rng = np.random.default_rng(seed)
     phase = f"recording with {simulator_name(task)}"
 
-    with open_simulator(task, envs, SEED) as simulator:
+    with open_simulator(task, envs, seed) as simulator:
         running = np.arange(envs)
         observations = simulator.reset(running)
         while written < steps:

@@ -1,0 +1,58 @@
+import contextlib
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from cdt_fast.cli.console import ConsoleReporter
+from cdt_fast.config import TrainConfig, within_limits
+from cdt_fast.errors import InputError, TrainingError
+from cdt_fast.study.grid import Grid, list_runs
+
+
+@dataclass(frozen=True)
+class Options:
+    """Train a grid of runs into the folder --out. Repeat the command to carry on."""
+
+    grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
+    train: Annotated[TrainConfig, tyro.conf.OmitArgPrefixes]
+    workers: int | None = None
+    """Runs at a time on this machine. By default one for each GPU, or else enough for all cores."""
+    threads: int = 1
+    """CPU threads for each run."""
+    ray: str | None = None
+    """The address of a Ray cluster to run on, as ray.init takes it."""
+    gpus_per_run: float = 1.0
+    """With --ray on GPUs, each run's share of one; 0.5 puts two runs on a GPU."""
+
+
+def run(options: Options) -> None:
+    from cdt_fast.study.executor import Executor
+    from cdt_fast.study.local import LocalExecutor
+    from cdt_fast.study.sweep import sweep
+
+    shared, threads = options.train, within_limits("threads", options.threads)
+    if shared.out is None:
+        raise InputError("sweep needs --out, the folder for its runs.")
+    out, runs = Path(shared.out).expanduser(), list_runs(options.grid, shared)
+    with contextlib.ExitStack() as stack:
+        executor: Executor
+        if options.ray is None:
+            workers = None if options.workers is None else within_limits("workers", options.workers)
+            executor = LocalExecutor(shared, workers, threads)
+        else:
+            from cdt_fast.study.cluster import connect
+
+            if options.workers is not None:
+                raise InputError("--workers is for this machine. Ray goes by its own resources.")
+            share = within_limits("gpus_per_run", options.gpus_per_run, whole=False)
+            executor = stack.enter_context(connect(options.ray, shared, threads, share))
+        failures = sweep(runs, shared, out, executor, stack.enter_context(ConsoleReporter()))
+
+    if failures:
+        causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
+        raise TrainingError(f"{len(failures)} of {len(runs)} runs failed:{causes}")
+    print(f"Done: {len(runs)} runs. For the table and the figure:\n")
+    print(f"    cdt-fast report {shlex.quote(str(out))}")

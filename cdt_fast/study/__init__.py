@@ -1,0 +1,1 @@
+"""Many runs: a sweep makes them, and a report sums them up."""

@@ -1,0 +1,32 @@
+"""What a sweep asks of the machines that do its runs."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from cdt_fast.config import TrainConfig
+from cdt_fast.data.store import Dataset
+
+
+class Job(NamedTuple):
+    config: TrainConfig
+    out: Path
+    data: Dataset
+
+
+class Stepped(NamedTuple):
+    job: Job
+    steps: int
+
+
+class Ended(NamedTuple):
+    job: Job
+    error: str | None
+
+
+class Executor(Protocol):
+    on_gpu: bool
+    description: str
+
+    def run(self, jobs: list[Job]) -> Generator[Stepped | Ended, None, None]:
+        """One `Ended` for each job, once its folder is filled. Closing it stops the jobs."""

@@ -1,0 +1,97 @@
+"""Runs a grid into one folder, and carries on where an earlier attempt stopped."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from cdt_fast.config import TrainConfig, resolve_settings
+from cdt_fast.data.store import Dataset
+from cdt_fast.errors import InputError
+from cdt_fast.interrupts import Interrupts
+from cdt_fast.plan import load_data
+from cdt_fast.reporter import SILENT, Reporter
+from cdt_fast.runs import folder
+from cdt_fast.study import manifest
+from cdt_fast.study.executor import Ended, Executor, Job
+from cdt_fast.study.grid import Run
+from cdt_fast.study.manifest import RESULT, Manifest
+
+# These differ between runs, or leave every result alone.
+NOT_COMPARED = ("variant", "seed", "action_error_threshold", "log_every", "checkpoint_every")
+
+
+def sweep(
+    runs: list[Run],
+    shared: TrainConfig,
+    out: Path,
+    executor: Executor,
+    reporter: Reporter = SILENT,
+) -> dict[str, str]:
+    """Returns why each run that failed did so, by its name."""
+    if shared.preset == "auto":
+        shared = dataclasses.replace(shared, preset="paper" if executor.on_gpu else "quick")
+    settings = resolve_settings(shared, shared.preset)
+    compared = {name: x for name, x in vars(settings).items() if name not in NOT_COMPARED}
+    compared |= {name: getattr(shared, name) for name in ("target_return", "dataset_steps")}
+
+    if not (out / manifest.NAME).exists():
+        folder.check_unused(out, "Choose another --out; this is not a sweep's folder.")
+    with folder.locked(out), Interrupts() as interrupts, interrupts.at_once():
+        plan = Manifest.load(out) if (out / manifest.NAME).exists() else Manifest(compared)
+        plan.check_settings(out, compared)
+        reporter.line(f"{len(runs)} runs | {executor.description} | preset {shared.preset}")
+
+        loaded = _load_datasets(runs, shared, reporter)
+        jobs, failures = [], {}
+        for run in runs:
+            data = loaded[run.env, run.dataset]
+            if isinstance(data, Dataset):
+                plan.check_data(out, run, data.fingerprint)
+            if (out / run.name / RESULT).exists():
+                continue
+            if isinstance(data, Dataset):
+                jobs.append(Job(run.config(shared), out / run.name, data))
+            else:
+                failures[run.name] = data
+        if len(failures) == len(runs):
+            raise InputError(next(iter(failures.values())))
+        plan.runs = list(dict.fromkeys([*plan.runs, *runs]))
+        plan.save(out)
+
+        if finished := len(runs) - len(jobs) - len(failures):
+            reporter.line(f"skipping {finished} finished run(s)")
+        return failures | _execute(jobs, settings.steps, executor, reporter)
+
+
+def _load_datasets(
+    runs: list[Run], shared: TrainConfig, reporter: Reporter
+) -> dict[tuple[str | None, str], Dataset | str]:
+    """Before any run, so that no worker idles on another's recording. A failure is its message."""
+    loaded: dict[tuple[str | None, str], Dataset | str] = {}
+    for key, run in {(run.env, run.dataset): run for run in runs}.items():
+        try:
+            loaded[key] = data = load_data(run.config(shared), reporter)
+            reporter.line(f"data {data.source}")
+        except (InputError, OSError) as error:
+            loaded[key] = str(error)
+            reporter.line(f"cannot load {run.dataset}: {error}")
+    return loaded
+
+
+def _execute(jobs: list[Job], steps: int, executor: Executor, reporter: Reporter) -> dict[str, str]:
+    failures, ended, under_way = {}, 0, {}
+    events = executor.run(jobs)
+    with contextlib.closing(events):
+        for event in events:
+            name = event.job.out.name
+            if isinstance(event, Ended):
+                ended += 1
+                under_way.pop(name, None)
+                if event.error is not None:
+                    failures[name] = event.error
+                outcome = "done" if event.error is None else f"failed: {event.error}"
+                reporter.line(f"[{ended}/{len(jobs)}] {name} {outcome}")
+            else:
+                under_way[name] = min(event.steps, steps - 1)  # its evaluations are still to come
+            reporter.progress("sweep", ended * steps + sum(under_way.values()), len(jobs) * steps)
+    return failures
