@@ -11,6 +11,7 @@ class Sampler:
         self,
         fields: list[tuple[int, int, int, int, int, float]],
         episode_starts: int,
+        episode_rows: int,
         episodes: int,
         first_steps: int,
         lengths: int,

@@ -46,6 +46,19 @@ class Actor:
                 weight, bias = (part.value for part in network.head)
                 tape.run(_head, hidden, weight.T, bias, out, network is self.policy)
 
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> Answer:
+        """For every step of logged windows: [B, K, A] and [B, K]. With no reward model, zeros."""
+        with self.runtime.active():
+            batch = Batch(*(field.to(self.runtime.device) for field in batch))
+            actions, rewards = torch.zeros_like(batch.actions), torch.zeros_like(batch.rewards)
+            for network, out in ((self.policy, actions), (self.reward, rewards)):
+                if network is not None:
+                    hidden = network(batch, (batch.actions,)).flatten(0, 1)
+                    weight, bias = (part.value for part in network.head)
+                    _head(hidden, weight.T, bias, out.view(len(hidden), -1), out is actions)
+        return actions.cpu().numpy(), rewards.cpu().numpy()
+
     def __call__(self, windows: list[np.ndarray]) -> Answer:
         """`windows` has the fields of a `Batch` with no padding."""
         if self.runtime.taped:

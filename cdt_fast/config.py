@@ -14,14 +14,49 @@ Variant = Literal["cdt", "dt-cr", "dt-r", "dt"]
 RewardSource = Literal["model", "true", "mean", "zero"]
 
 
-@dataclass(frozen=True)
-class TrainConfig:
-    """Train a policy. A setting left at None comes from the preset, the task or the data."""
+if typing.TYPE_CHECKING:
+    Source = str | Path | Any  # from Python, also arrays or a loaded dataset
+else:
+    Source = str | Path
 
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a dataset whose names are not the usual ones."""
+
+    observation_columns: tuple[str, ...] = ()
+    """Columns, arrays or dictionary keys, in order. * and ? are wildcards."""
+    action_columns: tuple[str, ...] = ()
+    """The same for actions."""
+    reward_column: str | None = None
+    """The reward for each row's action."""
+    episode_column: str | None = None
+    """A column whose value changes where an episode begins."""
+    end_flags: tuple[str, ...] = ()
+    """The flags that end an episode. By default all that have a usual name."""
+    episode_steps: int | None = None
+    """Cuts a log with no ends into episodes of this many steps."""
+    decimal_comma: bool = False
+    """Numbers in the CSV look like 1,5."""
+    continuous_actions: bool = False
+    """Whole-number actions are levels of a continuous control, not discrete choices."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None:
+                object.__setattr__(self, field.name, _checked(field.name, field.type, value))
+
+    def layout(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Layout)}
+
+
+@dataclass(frozen=True)
+class _RunFlags:
     env: str | None = None
-    """hopper, halfcheetah, walker2d, or a Gymnasium id. Without one there are no rollouts."""
-    dataset: str | Path = "builtin:medium"
-    """builtin:medium, or the path of a flat D4RL .hdf5 file."""
+    """hopper, halfcheetah, walker2d, or a Gymnasium id. By default the dataset's, if it has one."""
+    dataset: Source = "builtin:medium"
+    """A path, d4rl:NAME, minari:ID, builtin:medium, builtin:medium-replay or the like."""
     dataset_steps: int | None = None
     """Size of built-in data. By default that of D4RL's set of the same name."""
     variant: Variant = "cdt"
@@ -85,12 +120,16 @@ class TrainConfig:
     """Steps between lines of metrics.jsonl."""
     checkpoint_every: int | None = None
     """Steps between checkpoints."""
+    holdout: float | None = None
+    """The share of steps kept out of training to test it: 0 with a task, else 0.1 at most."""
+
+
+@dataclass(frozen=True)
+class TrainConfig(Layout, _RunFlags):
+    """Train a policy. A setting left at None comes from the preset, the task or the data."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None:
-                object.__setattr__(self, field.name, _checked(field.name, field.type, value))
+        super().__post_init__()
         if self.resume and self.out is None:
             raise InputError("--resume needs --out, the folder of the run to continue.")
 
@@ -175,6 +214,8 @@ LIMITS: dict[str, tuple[float, float]] = {
     "alpha_max": (1e-6, 1e6),
     "eval_episodes": (0, 1_000),
     "episodes": (1, 1_000),
+    "episode_steps": (1, 2**31 - 1),
+    "holdout": (0, 0.5),
     "workers": (1, 1_024),
     "threads": (1, 1_024),
     "gpus_per_run": (0.01, 1),
@@ -206,6 +247,8 @@ def _checked(name: str, annotation: Any, value: Any) -> Any:
     options = (annotation, *typing.get_args(annotation))
     if name in LIMITS:
         return within_limits(name, value, whole=int in options)
+    if annotation == tuple[str, ...]:
+        return (value,) if isinstance(value, str) else tuple(map(str, value))
     for option in options:
         if typing.get_origin(option) is Literal and value not in typing.get_args(option):
             choices = ", ".join(typing.get_args(option))

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from cdt_fast.config import TrainConfig, resolve_settings
-from cdt_fast.data.sources import load_dataset, source_name
+from cdt_fast.data.holdout import default_share, held_out_episodes
+from cdt_fast.data.sources import load_dataset, source_id, source_name
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.simulators import simulator_name
-from cdt_fast.envs.tasks import find_task
+from cdt_fast.envs.tasks import task_from_flag
+from cdt_fast.fields import describe_fields
+from cdt_fast.matching import match_task
 from cdt_fast.model import Architecture
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.reporter import Reporter
@@ -27,7 +30,9 @@ def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
 
 
 def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
-    return load_dataset(config.dataset, config.env, config.dataset_steps, reporter)
+    return load_dataset(
+        config.dataset, config.env, config.dataset_steps, reporter, **config.layout()
+    )
 
 
 class Plan:
@@ -37,18 +42,26 @@ class Plan:
         self.runtime = choose_runtime(
             config.device, config.backend, config.precision, config.matmul
         )
-        self.task = task = None if config.env is None else find_task(config.env)
-        self.env_id = None if task is None else task.env_id
+        named = None if config.env is None else task_from_flag(config.env)
         self.preset: str = config.preset
         if self.preset == "auto":
             self.preset = "paper" if self.runtime.device.type == "cuda" else "quick"
         settings = resolve_settings(config, self.preset)
-        self.simulator = simulator_name(task) if task and settings.eval_episodes else None
+        if named and settings.eval_episodes:
+            simulator_name(named)
 
-        env = None if task is None else task.name
-        source = source_name(config.dataset, env)
+        source = source_name(config.dataset, named.name if named else None)
         reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
-        self.data = data or load_data(config, reporter)
+        data = data or load_data(config, reporter)
+        task, self._task_notes = match_task(config.env, named, data)
+        self.task, self.env_id = task, None if task is None else task.env_id
+        self.simulator = simulator_name(task) if task and settings.eval_episodes else None
+        self.holdout = config.holdout
+        if self.holdout is None:
+            self.holdout = default_share(data) if task is None else 0.0
+        held_out = tuple(held_out_episodes(data, self.holdout).tolist())
+        self.data = dataclasses.replace(data, held_out=held_out)
+
         self.units = units = fit_units(self.data, task)
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold
@@ -60,19 +73,22 @@ class Plan:
         dims = self.data.observations.shape[1], self.data.actions.shape[1]
         shape = settings.context, settings.width, settings.layers, settings.heads
         self.size = Architecture(*dims, *shape, units.time_steps)
-        self.name = f"{env or Path(config.dataset).stem}-{settings.variant}-seed{settings.seed}"
+        subject = task.name if task else Path(source_id(config.dataset)).stem
+        self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
 
     def recipe(self) -> dict[str, Any]:
         """All that decides the policy."""
         recipe = {name: x for name, x in vars(self.settings).items() if name not in CADENCES}
-        extra = {"env": self.env_id, "target_return": self.target_return}
+        extra = {"env": self.env_id, "target_return": self.target_return, "holdout": self.holdout}
         return recipe | extra | {"fingerprint": self.data.fingerprint}
 
     def provenance(self) -> dict[str, Any]:
         """What the run used."""
         return {
-            "dataset": str(self.config.dataset),
+            "dataset": source_id(self.config.dataset),
             "dataset_steps": len(self.data.rewards),
+            "heldout_episodes": len(self.data.held_out),
+            "layout": {name: x for name, x in self.config.layout().items() if x},
             "preset": self.preset,
             "device": str(self.runtime.device),
             "backend": self.runtime.backend,
@@ -91,6 +107,16 @@ class Plan:
                 **facts
             )
         ]
+        for role in ("observation", "action"):
+            if fields := self.data.fields(role):
+                notes.append(f"{role}s, {describe_fields(fields, facts[f'{role}_dim'])}")
+        notes += self._task_notes
+        if self.data.held_out:
+            notes.append(
+                f"{len(self.data.held_out):,} episode(s) are held out of training, to test it"
+            )
+        elif self.holdout:
+            notes.append("there is only one episode, so none is held out. See --episode-steps")
         if facts["unfinished_steps"]:
             notes.append(f"the last {facts['unfinished_steps']:,} steps are an episode cut short")
         if clipped:

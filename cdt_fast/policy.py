@@ -1,7 +1,9 @@
 """Acting without rewards. Evaluation and users go through this one class."""
 
 import typing
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +11,7 @@ from numpy.typing import ArrayLike
 from cdt_fast.actor import Actor
 from cdt_fast.config import RewardSource, within_limits
 from cdt_fast.errors import InputError
+from cdt_fast.fields import flatten
 from cdt_fast.ops.runtime import Runtime, choose_runtime
 from cdt_fast.runs.policy_file import PolicyFile, load_policy_file
 
@@ -17,12 +20,16 @@ class Policy:
     """Takes observations and gives actions, in the user's units.
 
     It plays one episode, given observations of shape [O], or N side by side, given [N, O].
+    If the data's observations had named parts, a dictionary of those does as well.
     """
 
     def __init__(
         self, contents: PolicyFile, runtime: Runtime, reward_source: str | None = None
     ) -> None:
         self.reward_source = _reward_source(contents.variant, reward_source)
+        self.contents = contents
+        self.observation_fields = contents.observation_fields
+        self.action_fields = contents.action_fields
         self.variant, self.env = contents.variant, contents.env
         self.target_return, self.runtime = contents.target_return, runtime
         self.needs_rewards = self.reward_source == "true"
@@ -61,7 +68,7 @@ class Policy:
         self._history: list[np.ndarray] = []  # returns-to-go, observations, actions; all scaled
         self._awaiting_reward = False
 
-    def act(self, observation: ArrayLike) -> np.ndarray:
+    def act(self, observation: ArrayLike | Mapping[str, Any]) -> np.ndarray:
         """The next action. If this raises, the episode is as it was."""
         if self._awaiting_reward:
             raise InputError(
@@ -128,8 +135,10 @@ class Policy:
             return None
         return float(self._earned[0]) if self._single else self._earned.copy()
 
-    def _checked(self, observation: ArrayLike) -> tuple[np.ndarray, bool]:
+    def _checked(self, observation: Any) -> tuple[np.ndarray, bool]:
         """[N, O], and whether it came as [O]."""
+        if self.observation_fields and isinstance(observation, Mapping):
+            observation = flatten(observation, self.observation_fields)
         array, width = _numbers(observation, "the observation", np.float32), self.observation_dim
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise InputError(f"the observation has shape {array.shape}; expected ({width},).")

@@ -7,8 +7,8 @@ class Reporter:
     def line(self, text: str) -> None:
         """Something that the user should read."""
 
-    def progress(self, phase: str, done: int, total: int) -> None:
-        """`done` of the phase's `total` steps are finished."""
+    def progress(self, phase: str, done: int, total: int, unit: str = "steps") -> None:
+        """`done` of the phase's `total` units are finished."""
 
 
 SILENT = Reporter()

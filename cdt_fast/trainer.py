@@ -1,5 +1,6 @@
 """The loop: step, log, evaluate, save."""
 
+import dataclasses
 import math
 import shlex
 import time
@@ -11,13 +12,14 @@ from cdt_fast.data.store import Dataset
 from cdt_fast.engine import Engine
 from cdt_fast.envs.rollout import describe_scores, evaluate
 from cdt_fast.errors import TrainingError
+from cdt_fast.evidence import Evidence, describe_evidence, gather_evidence
 from cdt_fast.interrupts import Interrupted, Interrupts
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.plan import Plan, package_versions
 from cdt_fast.policy import Policy
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder, policy_file
-from cdt_fast.runs.plots import plot_curves
+from cdt_fast.runs.plots import plot_curves, plot_estimates
 from cdt_fast.runs.summary import summarize
 from cdt_fast.selfcheck import self_check
 
@@ -31,9 +33,16 @@ class Trainer:
         self.out = None if config.out is None else Path(config.out).expanduser()
         if self.out is not None:
             (folder.check_resumable if config.resume else folder.check_unused)(self.out)
+            if config.resume and config.holdout is None:
+                config = dataclasses.replace(
+                    config, holdout=folder.saved_recipe(self.out).get("holdout")
+                )
 
         self.plan = plan = Plan(config, reporter, data)
         self.runtime, self.settings = plan.runtime, plan.settings
+        # The interpreter would take hours over an evaluation.
+        self._acting = choose_runtime("cpu") if self.runtime.interpreted else self.runtime
+        self._evidence: Evidence | None = None
         for note in plan.notes():
             reporter.line(note)
         with self.runtime.active():
@@ -61,9 +70,7 @@ class Trainer:
 
     def policy(self, reward_source: str | None = None) -> Policy:
         """A policy on the live weights: it improves as training goes on."""
-        # The interpreter would take hours over an evaluation.
-        runtime = choose_runtime("cpu") if self.runtime.interpreted else self.runtime
-        return Policy(self._policy_file(), runtime, reward_source)
+        return Policy(self._policy_file(), self._acting, reward_source)
 
     def fit(self) -> dict[str, Any]:
         """Train to the last step, write the run's folder, and return its summary."""
@@ -136,6 +143,10 @@ class Trainer:
         if plan.task is not None and plan.simulator is not None:
             scores = evaluate(policy, plan.task, settings.eval_episodes, settings.seed)
             self.reporter.line(f"step {self.engine.steps_done:,}: {describe_scores(scores)}")
+        if plan.data.held_out:
+            self._evidence = gather_evidence(policy.contents, plan.data, self._acting)
+            scores |= self._evidence.metrics
+            self.reporter.line(f"step {self.engine.steps_done:,}: {describe_evidence(scores)}")
         return scores
 
     def _save(self, run: folder.RunFolder) -> None:
@@ -159,7 +170,11 @@ class Trainer:
     def _policy_file(self) -> policy_file.PolicyFile:
         plan, weights = self.plan, self.engine.learner.weights()
         facts = self.settings.variant, plan.env_id, plan.target_return
-        return policy_file.PolicyFile(*facts, plan.size, plan.units.scaling, weights)
+        fields = plan.data.fields("observation"), plan.data.fields("action")
+        of_task = (plan.task.horizon, plan.task.reference_returns) if plan.task else (0, None)
+        return policy_file.PolicyFile(
+            *facts, plan.size, plan.units.scaling, weights, *fields, *of_task
+        )
 
     def _plot(self, run: folder.RunFolder, data_return: float) -> None:
         plan, levels = self.plan, {"Return": ("data's mean", data_return)}
@@ -168,3 +183,8 @@ class Trainer:
         references = None if plan.task is None else plan.task.reference_returns
         title = f"{plan.name}, preset {plan.preset}\n{plan.data.source}"
         plot_curves(run.path / "curves.png", run.rows, title, levels, references)
+        if plan.data.held_out and self.settings.variant != "dt":
+            evidence = self._evidence or gather_evidence(
+                self._policy_file(), plan.data, self._acting
+            )
+            plot_estimates(run.path / "heldout.png", evidence.returns, evidence.estimates, title)

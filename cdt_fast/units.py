@@ -23,11 +23,10 @@ class Units:
 
 
 def fit_units(data: Dataset, task: Task | None) -> Units:
-    observation_dim, action_dim = data.observations.shape[1], data.actions.shape[1]
+    action_dim = data.actions.shape[1]
     low, high = data.statistic("actions", "min"), data.statistic("actions", "max")
     clipped = 0
     if task is not None:
-        task.check_fits(data.source, observation_dim, action_dim)
         bounds = np.array([task.action_low, task.action_high], np.float32)
         if (low < bounds[0]).any() or (high > bounds[1]).any():
             parts = np.array_split(data.actions, len(data.actions) // 100_000 + 1)
@@ -45,16 +44,12 @@ def fit_units(data: Dataset, task: Task | None) -> Units:
         threshold = PAPER_THRESHOLD * action_dim / PAPER_ACTION_DIM
 
     scaling = Scaling(
-        *_mean_and_std(data, "observations"),
+        data.statistic("observations", "mean"),
+        data.spread("observations"),
         low,
         high,
-        *_mean_and_std(data, "rewards"),
+        data.statistic("rewards", "mean"),
+        data.spread("rewards"),
         np.array([return_scale], np.float32),
     )
     return Units(scaling, time_steps, target, threshold, clipped)
-
-
-def _mean_and_std(data: Dataset, array: str) -> tuple[np.ndarray, np.ndarray]:
-    """A column that moves by no more than float32's rounding counts as constant."""
-    mean, std, low, high = (data.statistic(array, name) for name in ("mean", "std", "min", "max"))
-    return mean, np.where(high - low > 4 * np.spacing(np.abs(mean)), std, np.float32(0))

@@ -28,11 +28,11 @@ T* at(Address address) {
 }
 
 cdt::Sampler make_sampler(const std::array<FieldArgs, cdt::kFields>& fields, Address starts,
-                          int64_t episodes, Address first_steps, Address lengths, int windows,
-                          int context) {
+                          Address rows, int64_t episodes, Address first_steps, Address lengths,
+                          int windows, int context) {
   cdt::Sampler sampler{
-      {}, at<int64_t>(starts), episodes, at<int32_t>(first_steps), at<int32_t>(lengths),
-      windows, context};
+      {}, at<int64_t>(starts), at<int64_t>(rows), episodes, at<int32_t>(first_steps),
+      at<int32_t>(lengths), windows, context};
   for (int f = 0; f < cdt::kFields; ++f) {
     const auto [source, batch, shift, scale, dim, limit] = fields[f];
     sampler.fields[f] = {at<float>(source), at<float>(batch), at<float>(shift), at<float>(scale),

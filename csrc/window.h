@@ -19,7 +19,9 @@ constexpr int kFields = 4;
 
 struct Sampler {
   Field fields[kFields];
+  // The episodes to draw from, counted as if they lay end to end, and where each really begins.
   const int64_t* episode_starts;  // [episodes + 1], ending with the number of steps
+  const int64_t* episode_rows;    // [episodes]
   int64_t episodes;
   int32_t* first_steps;  // [windows]
   int32_t* lengths;      // [windows]
@@ -43,8 +45,9 @@ CDT_SHARED Window choose_window(const Sampler& s, int64_t seed, int64_t step, in
   for (int64_t left = s.episodes; left > 1; left -= left / 2) {
     start += start[left / 2] <= row ? left / 2 : 0;
   }
-  const int64_t remaining = start[1] - row;
-  return {row, int32_t(row - start[0]), int32_t(remaining < s.context ? remaining : s.context)};
+  const int64_t first_step = row - start[0], remaining = start[1] - row;
+  return {s.episode_rows[start - s.episode_starts] + first_step, int32_t(first_step),
+          int32_t(remaining < s.context ? remaining : s.context)};
 }
 
 // `lanes` callers share the work. Subtracting before scaling leaves nothing for a compiler to

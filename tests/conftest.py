@@ -58,3 +58,20 @@ def private_cache(tmp_path, monkeypatch):
 def logs(tmp_path):
     """A file whose episodes include one step, and fewer than any test's context."""
     return write_hdf5(tmp_path / "logs.hdf5", episodes([1, 2, 30, 7, 1, 19, 3]))
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    pytest.importorskip("tyro")
+    from cdt_fast.cli import main
+
+    def run(line):
+        try:
+            main(line.split())
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capfd.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run

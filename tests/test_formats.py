@@ -17,7 +17,8 @@ EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 def test_a_version_1_store_opens():
     data = open_store(V1 / "store", "v1")
-    assert data.describe() == pytest.approx(EXPECTED["store"])
+    facts = data.describe()
+    assert {name: facts[name] for name in EXPECTED["store"]} == pytest.approx(EXPECTED["store"])
 
 
 def test_a_version_1_policy_acts_as_it_did():

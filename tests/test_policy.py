@@ -185,3 +185,15 @@ def test_a_cut_off_or_pickled_file_is_refused(run):
     for name in ("policy.safetensors", "model.pt"):
         with pytest.raises(InputError, match=f"{name}: this is not a whole safetensors file"):
             Policy.load(run / name)
+
+
+@pytest.mark.parametrize("source", ["mean", "zero"])
+def test_a_constant_reward_source_acts_like_being_told_that_reward(source, logs):
+    trainer = tiny_trainer(logs)
+    shake(trainer.engine.learner)
+    constant, told = trainer.policy(source), trainer.policy("true")
+    for observation in trainer.plan.data.observations[:9]:
+        np.testing.assert_allclose(constant.act(observation), told.act(observation), atol=1e-6)
+        told.observe(trainer.plan.data.rewards.mean() if source == "mean" else 0)
+    with pytest.raises(InputError, match="has no reward model"):
+        tiny_trainer(logs, variant="dt").policy("model")

@@ -1,5 +1,6 @@
 """Lines and progress bars."""
 
+import sys
 import time
 
 from rich.console import Console
@@ -13,7 +14,8 @@ SECONDS_BETWEEN_LOG_LINES = 15
 class ConsoleReporter(Reporter):
     """Lines go to standard output; bars to standard error, or as plain lines if that is a file."""
 
-    def __init__(self) -> None:
+    def __init__(self, stdout_is_json: bool = False) -> None:
+        self._lines = sys.stderr if stdout_is_json else sys.stdout
         self._console = Console(stderr=True)
         self._bar: Progress | None = None
         self._next_update = self._next_log_line = 0.0
@@ -29,21 +31,22 @@ class ConsoleReporter(Reporter):
         bar = self._bar if self._console.is_terminal else None
         if bar is not None:
             bar.stop()
-        print(text, flush=True)
+        print(text, file=self._lines, flush=True)
         if bar is not None:
             bar.start()
 
-    def progress(self, phase: str, done: int, total: int) -> None:
+    def progress(self, phase: str, done: int, total: int, unit: str = "steps") -> None:
         now = time.monotonic()
         if done < total and now < self._next_update:  # this is called on every step
             return
         self._next_update = now + 0.1
-        if self._bar is None:
+        if self._bar is None or self._bar.tasks[0].description != phase:
+            self._close_bar()
             self._bar = self._open_bar(phase, done, total)
             self._next_log_line = now + SECONDS_BETWEEN_LOG_LINES
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=done)
-        self._bar.update(task.id, rate=_rate(task), refresh=True)
+        self._bar.update(task.id, rate=_rate(task, unit), refresh=True)
         if done == total or (now >= self._next_log_line and not self._console.is_terminal):
             self._next_log_line = now + SECONDS_BETWEEN_LOG_LINES
             end = f"took {task.elapsed or 0:.0f} s"
@@ -51,7 +54,7 @@ class ConsoleReporter(Reporter):
                 end = f"{task.time_remaining or 0:.0f} s left"
             else:
                 self._close_bar()
-            text = f"{phase}: {done:,}/{total:,} steps, {_rate(task)}, {end}"
+            text = f"{phase}: {done:,}/{total:,} {unit}, {_rate(task, unit)}, {end}"
             self._console.print(text, markup=False, highlight=False, soft_wrap=True)
 
     def _open_bar(self, phase: str, done: int, total: int) -> Progress:
@@ -76,6 +79,6 @@ class ConsoleReporter(Reporter):
         self._bar = None
 
 
-def _rate(task: Task) -> str:
+def _rate(task: Task, unit: str) -> str:
     speed = task.speed
-    return f"{speed:,.{0 if speed >= 100 else 1}f} steps/s" if speed else "– steps/s"
+    return f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s" if speed else f"– {unit}/s"

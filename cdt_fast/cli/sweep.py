@@ -49,7 +49,8 @@ def run(options: Options) -> None:
                 raise InputError("--workers is for this machine. Ray goes by its own resources.")
             share = within_limits("gpus_per_run", options.gpus_per_run, whole=False)
             executor = stack.enter_context(connect(options.ray, shared, threads, share))
-        failures = sweep(runs, shared, out, executor, stack.enter_context(ConsoleReporter()))
+        reporter = stack.enter_context(ConsoleReporter())
+        failures = sweep(runs, shared, out, executor, reporter, options.grid.targets())
 
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())

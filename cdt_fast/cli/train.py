@@ -18,8 +18,8 @@ def run(config: TrainConfig) -> None:
             f"{trainer.settings.action_error_threshold:.3g}, so α only rose and the policy mostly "
             "imitates. Train longer, or raise --action-error-threshold."
         )
-    print(f"Done: {summary['steps']:,} steps. The policy is {out}/policy.safetensors; the curves")
-    print(f"are {out}/curves.png. To act:\n")
+    plots = "curves.png and heldout.png" if "heldout_reward_error" in summary else "curves.png"
+    print(f"Done: {summary['steps']:,} steps. {out} has policy.safetensors, {plots}. To act:\n")
     print("    from cdt_fast import Policy")
     print(f"    policy = Policy.load({out!r})")
     print("    policy.reset()")

@@ -1,9 +1,12 @@
 """Stores are made once, under a lock, and appear whole or not at all."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -19,8 +22,32 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("cdt_fast")
 
 
-def cached_store(key: str, source: str, read: Callable[[], Iterable[Chunk]]) -> Dataset:
-    """`key` must change whenever what `read` yields would."""
+def scratch_folder() -> Path:
+    """Not the system's, which is often small or in memory."""
+    folder = cache_folder() / "scratch"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def temporary_store(source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any]) -> Dataset:
+    """Its files are unlinked at once, and last as long as they are mapped."""
+    with tempfile.TemporaryDirectory(dir=scratch_folder(), ignore_cleanup_errors=True) as folder:
+        write_store(Path(folder), source, chunks, facts)
+        return open_store(Path(folder), source)
+
+
+def cached_store(
+    key: str,
+    source: str,
+    read: Callable[[], Iterable[Chunk]],
+    facts: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """`key` must change whenever what `read` yields would. `read` may add to `facts`."""
     folder = cache_folder() / "stores" / key
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -30,8 +57,11 @@ def cached_store(key: str, source: str, read: Callable[[], Iterable[Chunk]]) -> 
                 shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
                 partial.mkdir()
                 try:
-                    write_store(partial, source, read())
+                    write_store(partial, source, read(), facts)
                     partial.rename(folder)
+                except OSError as error:  # a full disk names no file
+                    place = error.filename or str(folder.parent)
+                    raise OSError(error.errno, error.strerror or str(error), place) from error
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     return open_store(folder, source)

@@ -53,10 +53,12 @@ def native_sampler(
         shifts, factors = (address(np.tile(x.astype(np.float32), context)) for x in (shift, factor))
         limit = 1.0 if name == "actions" else math.inf
         fields.append((address(source), out.data_ptr(), shifts, factors, dim, limit))
+    drawn = np.delete(np.arange(len(data.episode_starts) - 1), list(data.held_out))
     return _C.Sampler(
         fields,
-        address(data.episode_starts),
-        len(data.episode_starts) - 1,
+        address(np.append(0, np.cumsum(np.diff(data.episode_starts)[drawn]))),
+        address(data.episode_starts[drawn]),
+        len(drawn),
         batch.first_steps.data_ptr(),
         batch.lengths.data_ptr(),
         windows,

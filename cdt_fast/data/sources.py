@@ -1,57 +1,100 @@
 """From what the user names to a dataset."""
 
+import dataclasses
 import hashlib
+import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from cdt_fast.config import within_limits
-from cdt_fast.data.cache import cached_store
+from cdt_fast.config import Layout, Source
+from cdt_fast.data import d4rl, readers
+from cdt_fast.data.builtin import builtin_name, load_builtin
+from cdt_fast.data.cache import cached_store, file_digest, temporary_store
+from cdt_fast.data.files import files_of, read_path
+from cdt_fast.data.readers import Reading, minari
+from cdt_fast.data.readers.arrays import read_objects
 from cdt_fast.data.store import Chunk, Dataset
+from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-BUILTIN = "builtin:"
+IN_MEMORY = "arrays in memory"
 
 
-def source_name(source: str | Path, env: str | None) -> str:
+def source_id(source: Source) -> str:
+    """The source as the user named it."""
+    if isinstance(source, Dataset):
+        return source.source
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else IN_MEMORY
+
+
+def source_name(source: Source, env: str | None) -> str:
     """How a source is stated to the user."""
-    if str(source).startswith(BUILTIN):
-        return f"{source} for {env} (recorded in MuJoCo by cdt_fast, not D4RL)"
-    return str(source)
+    if isinstance(source, str) and source.startswith("builtin:"):
+        return builtin_name(source, env)
+    return source_id(source)
 
 
 def load_dataset(
-    source: str | Path,
+    source: Source,
     env: str | None = None,
     steps: int | None = None,
     reporter: Reporter = SILENT,
+    **layout: Any,
 ) -> Dataset:
-    """Open a file or a built-in set, converting or recording it on first use.
+    """Open a dataset, downloading, recording or converting it on first use.
 
-    `env` and `steps` give the task and the size of a built-in set.
+    `source` is what `--dataset` takes, or a dictionary of arrays, or a list with one an episode.
+    `env` and `steps` are a built-in set's task and size. `layout` takes the fields of `Layout`.
     """
-    if str(source).startswith(BUILTIN):
-        from cdt_fast.data.builtin import load_builtin
+    reading = Reading(Layout(**layout), reporter)
+    scheme, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
+    if (
+        isinstance(source, Dataset) or (name and scheme == "builtin")
+    ) and reading.layout != Layout():
+        raise InputError(
+            f"{source_id(source)} is already read, so it takes no column or end flags."
+        )
+    if isinstance(source, Dataset):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return temporary_store(IN_MEMORY, read_objects(IN_MEMORY, source, reading), reading.facts)
 
-        return load_builtin(str(source).removeprefix(BUILTIN), env, steps, reporter)
-
-    from cdt_fast.data.readers.d4rl import read_d4rl
-
+    if name and scheme == "builtin":
+        return load_builtin(name, env, steps, reporter)
+    if name and scheme == "d4rl":
+        return _load_d4rl(d4rl.canonical(name), reading)
+    if name and scheme == "minari":
+        return _load_path(minari.find(name, reporter), str(source), reading)
     path = Path(source).expanduser()
-    if not path.is_file():
-        cause = "this is not a file" if path.exists() else "no such file"
-        raise InputError(f"{path}: {cause}. A dataset is builtin:medium or a flat D4RL .hdf5 file.")
-    # By content: a file can change while its size and date stay the same.
-    digest = _digest(path)
+    return _load_path(path, str(path), reading)
+
+
+def _key(content: Any, reading: Reading) -> str:
+    recipe = json.dumps([readers.VERSION, content, dataclasses.asdict(reading.layout)])
+    return f"file-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
+
+
+def _load_path(path: Path, source: str, reading: Reading) -> Dataset:
+    def content() -> list[Any]:
+        """By hash: a file can change while its size and date stay the same."""
+        return [(str(file.relative_to(path)), file_digest(file)) for file in files_of(path)]
 
     def read_unchanged() -> Iterator[Chunk]:
-        yield from read_d4rl(path)
-        if _digest(path) != digest:
-            raise InputError(f"{path}: the file changed while it was read. Try again.")
+        yield from read_path(path, reading)
+        if content() != before:
+            raise InputError(f"{path}: it changed while it was read. Try again.")
 
-    return cached_store(f"file-{digest[:32]}", str(path), read_unchanged)
+    before = content()
+    return cached_store(_key(before, reading), source, read_unchanged, reading.facts)
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _load_d4rl(name: str, reading: Reading) -> Dataset:
+    def read() -> Iterator[Chunk]:
+        return read_path(d4rl.fetch(name, reading.reporter), reading)
+
+    reading.facts["task"] = {"env_id": PAPER_TASKS[name.split("-")[0]].env_id}
+    key = _key([name, d4rl.FILES[name].sha256], reading)
+    return cached_store(key, f"d4rl:{name}", read, reading.facts)

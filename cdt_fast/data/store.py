@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdt_fast.errors import InputError
+from cdt_fast.fields import Fields
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -36,6 +37,11 @@ class Dataset:
     returns_to_go: np.ndarray  # [N] float32
     episode_starts: np.ndarray  # [episodes + 1] int64, ending with N
     manifest: dict[str, Any]
+    held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
+
+    def fields(self, role: str) -> Fields:
+        """The named parts of the `observation` or `action`; none if it came as one array."""
+        return tuple(map(tuple, self.manifest.get(f"{role}_fields", ())))
 
     @property
     def episode_returns(self) -> np.ndarray:
@@ -55,6 +61,11 @@ class Dataset:
         """The `mean`, `std`, `min` or `max` of each column of an array."""
         return np.array(self.manifest["statistics"][array][name], np.float32)
 
+    def spread(self, array: str) -> np.ndarray:
+        """Each column's deviation, or 0 if it moves by no more than float32's rounding."""
+        mean, std, low, high = (self.statistic(array, x) for x in ("mean", "std", "min", "max"))
+        return np.where(high - low > 4 * np.spacing(np.abs(mean)), std, np.float32(0))
+
     def describe(self) -> dict[str, Any]:
         returns, lengths = self.episode_returns, np.diff(self.episode_starts)
         return {
@@ -66,10 +77,18 @@ class Dataset:
             "return_min": float(returns.min()),
             "return_mean": float(returns.mean()),
             "return_max": float(returns.max()),
+            "return_std": float(returns.std()),
+            "return_quartiles": np.percentile(returns, [25, 50, 75]).tolist(),
             "length_min": int(lengths.min()),
             "length_mean": float(lengths.mean()),
             "length_max": int(lengths.max()),
             "unfinished_steps": self.manifest["unfinished_steps"],
+            "action_min": self.statistic("actions", "min").tolist(),
+            "action_max": self.statistic("actions", "max").tolist(),
+            "constant_observations": np.flatnonzero(self.spread("observations") == 0).tolist(),
+            "observation_fields": self.fields("observation"),
+            "action_fields": self.fields("action"),
+            "env": (self.manifest.get("task") or {}).get("env_id"),
         }
 
 

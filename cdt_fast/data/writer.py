@@ -1,12 +1,12 @@
-"""Checks a reader's chunks and streams them into a store."""
+"""Streams a reader's chunks into a store."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -71,25 +71,9 @@ class _ArrayWriter:
         return {name: values.tolist() for name, values in figures.items()}
 
 
-def _check_values(source: str, chunk: Chunk, first_row: int) -> None:
-    faults = []
-    for name in ("observations", "actions", "rewards"):
-        table = getattr(chunk, name).reshape(len(chunk.ends), -1)
-        bad = ~(np.abs(table) <= np.float32(MAX_MAGNITUDE))
-        if bad.any():
-            row, column = divmod(int(bad.argmax()), table.shape[1])
-            faults.append((row, name, column, table[row, column]))
-    if faults:
-        row, name, column, value = min(faults)
-        place = name if name == "rewards" else f"{name} column {column}"
-        cause = f"is beyond ±{MAX_MAGNITUDE:g}" if np.isfinite(value) else "is not a finite number"
-        raise InputError(
-            f"{source}, row {first_row + row} (from 0), {place}: {value} {cause}. "
-            "Fix or remove that episode."
-        )
-
-
-def write_store(folder: Path, source: str, chunks: Iterable[Chunk]) -> None:
+def write_store(
+    folder: Path, source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any] | None = None
+) -> None:
     """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
     writers: dict[str, _ArrayWriter] = {}
     bounds, steps = [np.zeros(1, np.int64)], 0
@@ -97,7 +81,6 @@ def write_store(folder: Path, source: str, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
             rows = len(chunk.ends)
             check_size(source, steps + rows, chunk.observations.shape[1], chunk.actions.shape[1])
-            _check_values(source, chunk, steps)
             for name in ("observations", "actions", "rewards"):
                 values = getattr(chunk, name)
                 if name not in writers:
@@ -124,6 +107,7 @@ def write_store(folder: Path, source: str, chunks: Iterable[Chunk]) -> None:
         "fingerprint": hashlib.sha256(hashes + starts.tobytes()).hexdigest(),
         "unfinished_steps": unfinished,
         "statistics": statistics,
+        **(facts or {}),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest))
     for path in folder.iterdir():

@@ -38,21 +38,28 @@ def rollout(
     return Episodes(returns, lengths, estimates if policy.reward_source == "model" else None)
 
 
+def first_seed(seed: int) -> int:
+    """Copy i gets this + i, so runs' seeds are spread out, or they would share most starts."""
+    return seed % 2_000_000 * int(LIMITS["eval_episodes"][1])
+
+
 def evaluate(
     policy: Policy, task: Task, count: int, seed: int, target_return: float | None = None
 ) -> dict[str, float | None]:
-    # Copy i gets seed + i, so runs' seeds are spread out, or they would share most starts.
-    first_seed = seed % 2_000_000 * int(LIMITS["eval_episodes"][1])
-    with open_simulator(task, count, first_seed) as simulator:
+    with open_simulator(task, count, first_seed(seed)) as simulator:
         episodes = rollout(policy, simulator, count, target_return)
     mean, estimates = float(episodes.returns.mean()), episodes.estimated_returns
-    return {
+    scores = {
         "return_mean": mean,
         "return_std": float(episodes.returns.std()),
         "normalized_score": task.normalized_score(mean),
         "estimated_return_mean": None if estimates is None else float(estimates.mean()),
         "length_mean": float(episodes.lengths.mean()),
     }
+    if target_return is not None:
+        miss = float(np.abs(episodes.returns - target_return).mean())
+        scores |= {"target_return": target_return, "miss_mean": miss}
+    return scores
 
 
 def describe_scores(scores: dict[str, Any]) -> str:

@@ -3,13 +3,14 @@
 import contextlib
 import importlib.metadata
 import importlib.util
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from cdt_fast.envs.tasks import Task, old_versions_allowed
 from cdt_fast.errors import InputError
+from cdt_fast.fields import flatten
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # observations, rewards, done
 
@@ -27,16 +28,18 @@ class Simulator(Protocol):
 class EnvPoolSimulator:
     def __init__(self, task: Task, count: int, seed: int) -> None:
         import envpool
+        import torch
 
         threads = min(count, torch.get_num_threads())
-        self._pool = envpool.make_gymnasium(
-            task.env_id,
-            num_envs=count,
-            num_threads=threads,
-            seed=seed,
-            max_episode_steps=task.horizon,
-        )
-        self._action_type = self._pool.action_space.dtype
+        with old_versions_allowed():
+            self._pool = envpool.make_gymnasium(
+                task.env_id,
+                num_envs=count,
+                num_threads=threads,
+                seed=seed,
+                max_episode_steps=task.horizon,
+            )
+            self._action_type = self._pool.action_space.dtype
 
     def reset(self, envs: np.ndarray) -> np.ndarray:
         return self._pool.reset(envs.astype(np.int32))[0]
@@ -57,17 +60,23 @@ class GymnasiumSimulator:
         import gymnasium
 
         with old_versions_allowed():
-            self._envs = [gymnasium.make(task.env_id) for _ in range(count)]
+            self._envs = [gymnasium.make(task.env_id, task.horizon) for _ in range(count)]
+        self._fields = task.fields
         for i, env in enumerate(self._envs):
             env.reset(seed=seed + i)
 
     def reset(self, envs: np.ndarray) -> np.ndarray:
-        return np.stack([self._envs[i].reset()[0] for i in envs])
+        return self._stacked([self._envs[i].reset()[0] for i in envs])
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Step:
         results = [self._envs[i].step(a)[:4] for i, a in zip(envs, actions, strict=True)]
-        observations, rewards, terminated, truncated = map(np.array, zip(*results, strict=True))
-        return observations, rewards, terminated | truncated
+        observations, rewards, terminated, truncated = zip(*results, strict=True)
+        done = np.array(terminated, bool) | np.array(truncated, bool)
+        return self._stacked(observations), np.array(rewards, np.float64).reshape(-1), done
+
+    def _stacked(self, observations: Sequence[Any]) -> np.ndarray:
+        rows = [flatten(x, self._fields, ()) if self._fields else np.ravel(x) for x in observations]
+        return np.stack(rows)
 
     def close(self) -> None:
         for env in self._envs:
@@ -75,11 +84,16 @@ class GymnasiumSimulator:
 
 
 def _in_envpool(task: Task) -> bool:
-    if importlib.util.find_spec("envpool") is None:
+    if task.fields or importlib.util.find_spec("envpool") is None:
         return False
     import envpool
 
-    return task.env_id in envpool.list_all_envs()
+    if task.env_id not in envpool.list_all_envs():
+        return False
+    with old_versions_allowed():  # under one id, the two libraries may observe differently
+        spec = envpool.make_spec(task.env_id)
+        shapes = spec.observation_space.shape, spec.action_space.shape
+    return shapes == ((task.observation_dim,), (task.action_dim,))
 
 
 def simulator_name(task: Task) -> str:

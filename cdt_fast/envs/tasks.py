@@ -1,13 +1,18 @@
-"""The paper's three tasks, and any other Gymnasium task with vectors in and out."""
+"""The paper's three tasks, and any other Gymnasium task with continuous actions."""
 
 import contextlib
+import dataclasses
+import importlib
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cdt_fast.errors import InputError
+from cdt_fast.fields import Fields, leaves
 
 
 @dataclass(frozen=True)
@@ -17,20 +22,32 @@ class Task:
     observation_dim: int
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
-    horizon: int
+    horizon: int  # 0: it has no time limit of its own
     target_return: float | None = None
-    reference_returns: tuple[float, float] | None = None  # D4RL's random and expert
+    reference_returns: tuple[float, float] | None = None  # a random policy's and an expert's
+    fields: Fields = ()  # the keys to read, if observations are dictionaries
 
     @property
     def action_dim(self) -> int:
         return len(self.action_low)
 
-    def check_fits(self, what: str, observation_dim: int, action_dim: int) -> None:
-        if (observation_dim, action_dim) != (self.observation_dim, self.action_dim):
+    def fitted(self, what: str, observation_dim: int, action_dim: int, fields: Fields) -> "Task":
+        """This task as `what` sees it: of a dictionary, the keys that it has, in its order."""
+        task = self
+        if fields and self.fields and set(fields) <= set(self.fields):
+            width = sum(width for _, width in fields)
+            task = dataclasses.replace(self, fields=fields, observation_dim=width)
+        elif dict(fields).keys() & dict(self.fields).keys():
+            raise InputError(
+                f"{what} has the observations {dict(fields)}, but {self.env_id} has "
+                f"{dict(self.fields)}. Change --env or --observation-columns."
+            )
+        if (observation_dim, action_dim) != (task.observation_dim, task.action_dim):
             raise InputError(
                 f"{what} has {observation_dim} observations and {action_dim} actions a step, but "
-                f"{self.env_id} has {self.observation_dim} and {self.action_dim}. Change --env."
+                f"{self.env_id} has {task.observation_dim} and {task.action_dim}. Change --env."
             )
+        return task
 
     def normalized_score(self, episode_return: float) -> float | None:
         if self.reference_returns is None:
@@ -59,7 +76,19 @@ def old_versions_allowed() -> Iterator[None]:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is out of date")
+        warnings.filterwarnings("ignore", ".*precision lowered by casting")  # EnvPool's spaces
         yield
+
+
+def task_from_flag(name: str) -> Task:
+    """`module:Id` first imports the module that registers the task. Never pass a file's text."""
+    module, _, name = name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError) as error:
+            raise InputError(f"--env {module}:{name}: {error}. Is it on PYTHONPATH?") from error
+    return find_task(name)
 
 
 def find_task(name: str) -> Task:
@@ -70,24 +99,35 @@ def find_task(name: str) -> Task:
 
     import gymnasium
 
+    importlib.import_module("cdt_fast.envs.dosing")  # registers it
     # A lookup, since `gymnasium.make` imports any module that a name like "module:Task" gives.
     if name not in gymnasium.registry:
         raise InputError(
-            f"--env {name}: no such task. Use {', '.join(PAPER_TASKS)}, or a Gymnasium id such as "
-            "Pendulum-v1."
+            f"--env {name}: no such task. Use {', '.join(PAPER_TASKS)}, a Gymnasium id such as "
+            "Pendulum-v1, or MODULE:ID for one that a module registers."
         )
     try:
         with old_versions_allowed(), gymnasium.make(name) as env:
             sensors, motors = env.observation_space, env.action_space
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"--env {name}: Gymnasium cannot make this task: {error}") from error
-    box = gymnasium.spaces.Box
-    if not (isinstance(motors, box) and len(motors.shape) == 1 and motors.dtype != np.int64):
+    spaces = gymnasium.spaces
+    if not (
+        isinstance(motors, spaces.Box)
+        and len(motors.shape) == 1
+        and np.issubdtype(motors.dtype, np.floating)
+    ):
         raise InputError(f"--env {name}: its actions are {motors}, not a continuous vector.")
-    if not (isinstance(sensors, box) and len(sensors.shape) == 1):
-        raise InputError(f"--env {name}: its observations are not a flat vector of numbers.")
-    horizon = gymnasium.registry[name].max_episode_steps
-    if horizon is None:
-        raise InputError(f"--env {name}: it has no time limit, so an evaluation might never end.")
+
+    parts: dict[str, Any] = {"": sensors}
+    if isinstance(sensors, spaces.Dict | spaces.Tuple):
+        parts = dict(leaves(sensors.spaces))
+    # An image among a dictionary's keys does no harm unless the data has it too.
+    shapes = {key: part.shape for key, part in parts.items() if part.shape is not None}
+    widths = {key: math.prod(shape) for key, shape in shapes.items() if len(shape) <= 1}
+    if not widths:
+        raise InputError(f"--env {name}: its observations are images or text, not vectors.")
     bounds = tuple(motors.low.tolist()), tuple(motors.high.tolist())
-    return Task(name, name, sensors.shape[0], *bounds, horizon)
+    horizon = gymnasium.registry[name].max_episode_steps or 0
+    fields = () if "" in widths else tuple(widths.items())
+    return Task(name, name, sum(widths.values()), *bounds, horizon, fields=fields)

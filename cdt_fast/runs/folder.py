@@ -13,7 +13,8 @@ from torch import Tensor
 
 from cdt_fast.config import flag
 from cdt_fast.errors import InputError
-from cdt_fast.runs.files import check_shapes, load_tensors, save_tensors, write_atomically
+from cdt_fast.runs.board import Board
+from cdt_fast.runs.files import check_shapes, load_tensors, naming, save_tensors, write_atomically
 
 VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -37,6 +38,17 @@ def check_resumable(path: Path) -> None:
         raise InputError(f"{path} has no {CHECKPOINT} to resume from. Start without --resume.")
     if not (path / CHECKPOINT).is_file():
         check_unused(path, f"It has no {CHECKPOINT} to resume from.")
+
+
+def saved_recipe(path: Path) -> dict[str, Any]:
+    """What the run in this folder was started with, if it has a checkpoint."""
+    if not (path / CHECKPOINT).is_file():
+        return {}
+    return _recipe(load_tensors(path / CHECKPOINT, "checkpoint", VERSION)[1])
+
+
+def _recipe(header: dict[str, Any]) -> dict[str, Any]:
+    return {"holdout": 0.0} | header.get("recipe", {})  # the format leaves this key optional
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -80,6 +92,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.rows: list[Row] = []
+        self._board: Board | None = None
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         text = json.dumps({"format_version": VERSION, **content}, indent=2)
@@ -87,8 +100,12 @@ class RunFolder:
 
     def log(self, row: Row) -> None:
         self.rows.append(row)
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with naming(self.path / "metrics.jsonl") as path, path.open("a") as file:
             file.write(f"{json.dumps(row)}\n")
+        with naming(self.path / "tensorboard") as path:
+            new = [row] if self._board else self.rows
+            self._board = self._board or Board(path)
+            self._board.add(new)
 
     def save_checkpoint(self, state: Mapping[str, Tensor], recipe: Mapping[str, Any]) -> None:
         """`recipe` is all that decides the weights; a resumed run must have the same."""
@@ -101,7 +118,7 @@ class RunFolder:
         """Also drops the metrics logged after the checkpoint, since those steps are run again."""
         path = self.path / CHECKPOINT
         state, header = load_tensors(path, "checkpoint", VERSION)
-        saved = header.get("recipe", {})
+        saved = _recipe(header)
         if saved.get("fingerprint") != recipe["fingerprint"]:
             raise InputError(f"{path}: this run was trained on other data.")
         for name, value in recipe.items():

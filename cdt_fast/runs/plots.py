@@ -1,16 +1,27 @@
-"""curves.png."""
+"""The pictures of one run or one dataset."""
 
 import io
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from cdt_fast.data.store import Dataset
+from cdt_fast.fields import column_names
 from cdt_fast.runs.files import write_atomically
 from cdt_fast.runs.folder import Row
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # A title, its curves by metric, and whether the scale is logarithmic.
 PANELS = (
     ("Return", {"return_mean": "true", "estimated_return_mean": "estimated"}, False),
     ("Reward model", {"reward_loss": "squared error", "hinge": "hinge"}, True),
-    ("Action error", {"action_error": "error"}, True),
+    ("Action error", {"action_error": "error", "heldout_action_error": "held out"}, True),
     ("α", {"alpha": "α"}, False),
 )
 
@@ -23,10 +34,7 @@ def plot_curves(
     reference_returns: tuple[float, float] | None,
 ) -> None:
     """`levels` gives a panel, by title, a labelled horizontal line."""
-    from matplotlib.figure import Figure  # not pyplot, which would touch the caller's figures
-
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure = new_figure(10, 6.5, title)
     for axes, (name, curves, log) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
         axes.set_title(name)
         for metric, label in curves.items():
@@ -49,6 +57,72 @@ def plot_curves(
         axes.set_xlabel("step")
         axes.grid(alpha=0.3)
         axes.legend()
+    save_figure(path, figure)
+
+
+def plot_estimates(
+    path: Path, returns: np.ndarray, estimates: Mapping[str, np.ndarray], title: str
+) -> None:
+    figure = new_figure(6.5, 6, title)
+    axes = figure.subplots()
+    for (label, values), marker in zip(estimates.items(), "ox", strict=True):
+        axes.plot(returns, values, marker, label=label, alpha=0.7)
+    _against(axes, returns[0], "true return of a held-out episode", "estimated return")
+    save_figure(path, figure)
+
+
+def plot_targets(path: Path, results: list[dict[str, Any]], title: str) -> None:
+    figure, results = new_figure(6.5, 6, title), sorted(results, key=lambda x: x["target_return"])
+    axes = figure.subplots()
+    names = "target_return", "return_mean", "return_std", "estimated_return_mean"
+    asked, earned, spread, estimated = ([result[name] for result in results] for name in names)
+    axes.errorbar(asked, earned, spread, marker="o", capsize=3, label="earned, ± deviation")
+    if estimated[0] is not None:
+        axes.plot(asked, estimated, "x", label="estimated")
+    _against(axes, asked[0], "return asked for", "return")
+    save_figure(path, figure)
+
+
+def _against(axes: "Axes", anchor: float, across: str, up: str) -> None:
+    axes.axline((anchor, anchor), slope=1, color="grey", linestyle="--", label="equal")
+    axes.set(xlabel=across, ylabel=up)
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def plot_dataset(path: Path, data: Dataset) -> None:
+    figure = new_figure(12, 4, data.source)
+    returns, lengths, actions = figure.subplots(1, 3)
+    for axes, label, values in (
+        (returns, "return", data.episode_returns),
+        (lengths, "steps in an episode", np.diff(data.episode_starts)),
+    ):
+        margin = max(np.abs(values).max() * 1e-3, 1e-30)  # so that equal values get a bar too
+        axes.hist(values, 30, (values.min() - margin, values.max() + margin))
+        axes.set(xlabel=label, ylabel="episodes")
+    low, mean, high = (data.statistic("actions", name) for name in ("min", "mean", "max"))
+    places = np.arange(len(low))
+    actions.hlines(places, low, high)
+    actions.plot(mean, places, "o")
+    actions.set(xlabel="action: range and mean", ylim=(len(low) - 0.5, -0.5))
+    if len(low) <= 30:
+        names = column_names(data.fields("action"), len(low), "action")
+        actions.set_yticks(places, [name[:24] for name in names], parse_math=False)
+    save_figure(path, figure)
+
+
+def new_figure(width: float, height: float, title: str) -> "Figure":
+    from matplotlib.figure import Figure  # not pyplot, which would touch the caller's figures
+
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def save_figure(path: Path, figure: "Figure") -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
+        figure.savefig(image, format="png", dpi=110)
     write_atomically(path, image.getvalue())
+    return image.getvalue()

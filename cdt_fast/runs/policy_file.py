@@ -4,18 +4,21 @@ import dataclasses
 import typing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cdt_fast.config import Variant, within_limits
 from cdt_fast.errors import InputError
+from cdt_fast.fields import Fields
 from cdt_fast.model import Architecture, roles, weight_shapes
 from cdt_fast.runs.files import check_shapes, load_tensors, save_tensors
 from cdt_fast.scaling import Scaling
 
 NAME = "policy.safetensors"
 VERSION = 1
+OPTIONAL = ("observation_fields", "action_fields", "horizon", "reference_returns")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class PolicyFile:
     size: Architecture
     scaling: Scaling
     weights: dict[str, Tensor]  # as `role.name`
+    observation_fields: Fields = ()
+    action_fields: Fields = ()
+    horizon: int = 0  # these two are the task's as the run had it, which the dataset may decide
+    reference_returns: tuple[float, float] | None = None
 
 
 def save_policy_file(path: Path, contents: PolicyFile) -> None:
@@ -35,6 +42,7 @@ def save_policy_file(path: Path, contents: PolicyFile) -> None:
         "env": contents.env,
         "target_return": contents.target_return,
         "architecture": dataclasses.asdict(contents.size),
+        **{name: getattr(contents, name) for name in OPTIONAL},
     }
     save_tensors(path, "policy", VERSION, contents.weights | scaling, header)
 
@@ -58,6 +66,7 @@ def load_policy_file(path: Path) -> PolicyFile:
             raise ValueError("the heads do not divide the width")
         if variant not in typing.get_args(Variant) or not isinstance(env, str | None):
             raise ValueError("the variant or task is unknown")
+        optional = _optional_facts(header, size)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: its header is damaged ({error}).") from error
 
@@ -68,4 +77,17 @@ def load_policy_file(path: Path) -> PolicyFile:
     tensors = {name: tensor.float() for name, tensor in tensors.items()}
     check_shapes(path, tensors, shapes)
     scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
-    return PolicyFile(variant, env, target, size, scaling, tensors)
+    return PolicyFile(variant, env, target, size, scaling, tensors, **optional)
+
+
+def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any]:
+    facts: dict[str, Any] = {"horizon": max(int(header.get("horizon", 0)), 0)}
+    for role in ("observation", "action"):
+        fields = tuple((str(name), int(width)) for name, width in header.get(f"{role}_fields", ()))
+        if fields and sum(width for _, width in fields) != getattr(size, f"{role}_dim"):
+            raise ValueError(f"the {role}'s fields do not add up to its size")
+        facts[f"{role}_fields"] = fields
+    if header.get("reference_returns"):
+        low, high = map(float, header["reference_returns"])
+        facts["reference_returns"] = low, high
+    return facts

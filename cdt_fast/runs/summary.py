@@ -26,6 +26,7 @@ def summarize(rows: list[Row], settings: Settings) -> dict[str, Any]:
         "steps_per_second": sum(steps for steps, _ in timed) / seconds if timed else None,
         "training_seconds": seconds,
         **{name: last.get(name) for name in (*SCORES, *LOSSES)},
+        **{name: value for name, value in last.items() if name.startswith("heldout_")},
         "best_return_mean": best.get("return_mean"),
         "best_step": best.get("step"),
         "threshold_met": met if settings.variant == "cdt" else None,

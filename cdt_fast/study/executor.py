@@ -1,16 +1,14 @@
 """What a sweep asks of the machines that do its runs."""
 
 from collections.abc import Generator
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from cdt_fast.config import TrainConfig
 from cdt_fast.data.store import Dataset
+from cdt_fast.study.job import Order
 
 
 class Job(NamedTuple):
-    config: TrainConfig
-    out: Path
+    order: Order
     data: Dataset
 
 

@@ -7,25 +7,40 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Literal
+from typing import Any, Literal
 
-from cdt_fast.config import TrainConfig, Variant, flag
+from cdt_fast.config import TrainConfig, Variant, flag, within_limits
 from cdt_fast.errors import InputError
 
 MAX_RUNS = 10_000
 PAPER_ENVS = ("halfcheetah", "hopper", "walker2d")
 PAPER_QUALITIES = ("medium-expert", "medium", "medium-replay")
 PAPER_VARIANTS: tuple[Variant, ...] = ("cdt", "dt-cr", "dt-r", "dt")
-PAPER_THRESHOLDS = (0.4, 0.38)
-STUDY_SEEDS = (0, 1, 2)
+STUDIES: dict[str | None, dict[str, tuple[Any, ...]]] = {
+    None: {},
+    "paper": {
+        "envs": PAPER_ENVS,
+        "datasets": tuple(f"builtin:{quality}" for quality in PAPER_QUALITIES),
+        "variants": PAPER_VARIANTS,
+        "thresholds": (0.4, 0.38),
+        "seeds": (0, 1, 2),
+    },
+    # No dt: with the true reward, a dt-cr or dt-r policy is the dt policy of its seed.
+    "reward-model": {
+        "datasets": ("builtin:dosing",),
+        "variants": ("cdt", "dt-cr", "dt-r"),
+        "seeds": (0, 1, 2),
+        "target_returns": (15.0, 20.0, 25.0, 30.0),
+    },
+}
 
 
 @dataclass(frozen=True)
 class Grid:
     """What varies between runs. An axis left out has the one value of train's flag."""
 
-    study: Literal["paper"] | None = None
-    """paper is Table 1: 3 tasks, 3 datasets, 5 columns and 3 seeds. An axis given replaces its."""
+    study: Literal["paper", "reward-model"] | None = None
+    """A whole grid: the paper's Table 1, or a test of the reward model. Other flags change it."""
     data: Literal["builtin", "d4rl"] | None = None
     """The study's data; builtin by default."""
     envs: tuple[str, ...] = ()
@@ -38,6 +53,12 @@ class Grid:
     """Values of e_a, for cdt alone."""
     seeds: tuple[int, ...] = ()
     """Seeds."""
+    target_returns: tuple[float, ...] = ()
+    """Also ask each trained policy for these returns, with every reward source."""
+
+    def targets(self) -> tuple[float, ...]:
+        asked = self.target_returns or STUDIES[self.study].get("target_returns", ())
+        return tuple(within_limits("target_return", x, whole=False) for x in asked)
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,9 @@ class Run:
     variant: Variant
     threshold: float | None
     seed: int
+
+    def __post_init__(self) -> None:
+        self.config(TrainConfig())  # checks each value
 
     @property
     def name(self) -> str:
@@ -73,30 +97,37 @@ def _slug(text: str | None) -> str | None:
     return f"{stem}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
+def _checked_env(env: str) -> str:
+    """One spelling for each of the paper's tasks."""
+    from cdt_fast.envs.tasks import task_from_flag
+
+    name = task_from_flag(env).name
+    return name if name in PAPER_ENVS else env
+
+
 def list_runs(grid: Grid, shared: TrainConfig) -> list[Run]:
     """Seed by seed, so that a sweep cut short has every cell of its table."""
-    from cdt_fast.envs.tasks import find_task
-
-    default, paper = TrainConfig(), grid.study == "paper"
-    if grid.data and (not paper or grid.datasets):
+    default, study = TrainConfig(), dict(STUDIES[grid.study])
+    if grid.data and (grid.study != "paper" or grid.datasets):
         raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
+    if grid.data == "d4rl":
+        study["datasets"] = tuple(f"d4rl:{{env}}-{quality}-v2" for quality in PAPER_QUALITIES)
 
-    def axis(name: str, single: str, of_study: tuple) -> tuple:
+    def axis(name: str, single: str) -> tuple[Any, ...]:
         values, value = getattr(grid, name), getattr(shared, single)
         if value == getattr(default, single):
-            return values or (of_study if paper else (value,))
+            return values or study.get(name, (value,))
         if values:
             raise InputError(f"give {flag(name)} or {flag(single)}, not both.")
         return (value,)
 
-    pattern = "d4rl:{{env}}-{}-v2" if grid.data == "d4rl" else "builtin:{}"
     axes = (
-        axis("seeds", "seed", STUDY_SEEDS),
-        axis("datasets", "dataset", tuple(map(pattern.format, PAPER_QUALITIES))),
-        [env and find_task(env).name for env in axis("envs", "env", PAPER_ENVS)],
-        axis("variants", "variant", PAPER_VARIANTS),
+        axis("seeds", "seed"),
+        axis("datasets", "dataset"),
+        [env and _checked_env(env) for env in axis("envs", "env")],
+        axis("variants", "variant"),
     )
-    thresholds = axis("thresholds", "action_error_threshold", PAPER_THRESHOLDS)
+    thresholds = axis("thresholds", "action_error_threshold")
     if math.prod(map(len, axes)) * len(thresholds) > MAX_RUNS:
         raise InputError(f"this grid has more than the limit of {MAX_RUNS:,} combinations.")
 
@@ -106,6 +137,5 @@ def list_runs(grid: Grid, shared: TrainConfig) -> list[Run]:
             raise InputError(f"{dataset}: {{env}} stands for a task, so it needs --envs.")
         source = str(dataset).replace("{env}", env or "")
         for threshold in thresholds if variant == "cdt" else (None,):
-            checked = Run(env, source, variant, threshold, seed).config(shared)
-            runs.append(Run(env, source, variant, checked.action_error_threshold, checked.seed))
+            runs.append(Run(env, source, variant, threshold, seed))
     return list(dict.fromkeys(runs))

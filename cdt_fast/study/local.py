@@ -10,7 +10,6 @@ import time
 from collections.abc import Generator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,9 @@ from cdt_fast.config import TrainConfig
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.executor import Ended, Job, Stepped
-from cdt_fast.study.job import run_job
+from cdt_fast.study.job import Order, run_job
+
+PRELOADED = ("envpool", "matplotlib.figure", "tensorboard.summary.writer.record_writer")
 
 
 class _Worker(NamedTuple):
@@ -47,7 +48,7 @@ class LocalExecutor:
     def run(self, jobs: list[Job]) -> Generator[Stepped | Ended, None, None]:
         # The server imports once and forks each worker, which then starts in milliseconds.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "envpool", "matplotlib.figure"])
+        context.set_forkserver_preload([__name__, *PRELOADED])
         waiting, free = collections.deque(jobs), list(self._slots)
         running: dict[Any, _Worker] = {}
         try:
@@ -55,8 +56,9 @@ class LocalExecutor:
                 while waiting and free:
                     job, device = waiting.popleft(), free.pop(0)
                     ours, theirs = context.Pipe()
-                    config = dataclasses.replace(job.config, device=device)
-                    arguments = theirs, config, job.out, self._threads, dict(os.environ)
+                    config = dataclasses.replace(job.order.config, device=device)
+                    order = job.order._replace(config=config)
+                    arguments = theirs, order, self._threads, dict(os.environ)
                     child = context.Process(target=_work, args=arguments)
                     child.start()
                     theirs.close()
@@ -90,15 +92,13 @@ class _PipeReporter(Reporter):
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._next = pipe, 0.0
 
-    def progress(self, phase: str, done: int, total: int) -> None:
+    def progress(self, phase: str, done: int, total: int, unit: str = "steps") -> None:
         if phase == "training" and time.monotonic() > self._next:
             self._next = time.monotonic() + 0.5
             self._pipe.send(done)
 
 
-def _work(
-    pipe: Connection, config: TrainConfig, out: Path, threads: int, variables: dict[str, str]
-) -> None:
+def _work(pipe: Connection, order: Order, threads: int, variables: dict[str, str]) -> None:
     def stop_with_the_sweep() -> None:
         wait([pipe])  # nothing is ever sent this way, so it returns when the other end closes
         os.kill(os.getpid(), signal.SIGTERM)
@@ -106,6 +106,6 @@ def _work(
     os.environ.update(variables)  # the server keeps those of the moment at which it started
     threading.Thread(target=stop_with_the_sweep, daemon=True).start()
     try:
-        pipe.send(run_job(config, out, threads, _PipeReporter(pipe)))
+        pipe.send(run_job(order, threads, _PipeReporter(pipe)))
     except (KeyboardInterrupt, BrokenPipeError):
         raise SystemExit(130) from None

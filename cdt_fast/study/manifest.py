@@ -13,6 +13,8 @@ from cdt_fast.study.grid import Run
 
 NAME = "sweep.json"
 RESULT = "result.json"  # the last file that a sweep's run writes, so it marks a finished one
+# Settings that differ between runs, or leave every result alone.
+NOT_COMPARED = ("variant", "seed", "action_error_threshold", "log_every", "checkpoint_every")
 
 
 @dataclass

@@ -14,10 +14,8 @@ from cdt_fast.runs import folder
 from cdt_fast.study import manifest
 from cdt_fast.study.executor import Ended, Executor, Job
 from cdt_fast.study.grid import Run
-from cdt_fast.study.manifest import RESULT, Manifest
-
-# These differ between runs, or leave every result alone.
-NOT_COMPARED = ("variant", "seed", "action_error_threshold", "log_every", "checkpoint_every")
+from cdt_fast.study.job import Order
+from cdt_fast.study.manifest import NOT_COMPARED, RESULT, Manifest
 
 
 def sweep(
@@ -26,13 +24,17 @@ def sweep(
     out: Path,
     executor: Executor,
     reporter: Reporter = SILENT,
+    target_returns: tuple[float, ...] = (),
 ) -> dict[str, str]:
     """Returns why each run that failed did so, by its name."""
     if shared.preset == "auto":
         shared = dataclasses.replace(shared, preset="paper" if executor.on_gpu else "quick")
     settings = resolve_settings(shared, shared.preset)
     compared = {name: x for name, x in vars(settings).items() if name not in NOT_COMPARED}
-    compared |= {name: getattr(shared, name) for name in ("target_return", "dataset_steps")}
+    compared |= {
+        name: getattr(shared, name) for name in ("target_return", "dataset_steps", "holdout")
+    }
+    compared["target_returns"] = list(target_returns) or None
 
     if not (out / manifest.NAME).exists():
         folder.check_unused(out, "Choose another --out; this is not a sweep's folder.")
@@ -50,7 +52,7 @@ def sweep(
             if (out / run.name / RESULT).exists():
                 continue
             if isinstance(data, Dataset):
-                jobs.append(Job(run.config(shared), out / run.name, data))
+                jobs.append(Job(Order(run.config(shared), out / run.name, target_returns), data))
             else:
                 failures[run.name] = data
         if len(failures) == len(runs):
@@ -79,11 +81,12 @@ def _load_datasets(
 
 
 def _execute(jobs: list[Job], steps: int, executor: Executor, reporter: Reporter) -> dict[str, str]:
-    failures, ended, under_way = {}, 0, {}
+    under_way: dict[str, int] = {}
+    failures, ended = {}, 0
     events = executor.run(jobs)
     with contextlib.closing(events):
         for event in events:
-            name = event.job.out.name
+            name = event.job.order.out.name
             if isinstance(event, Ended):
                 ended += 1
                 under_way.pop(name, None)

@@ -11,22 +11,6 @@ pytest.importorskip("tyro")
 TINY = "--device cpu --width 8 --context 3 --batch-size 4 --steps 30"
 
 
-@pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
-    from cdt_fast.cli import main
-
-    def run(line):
-        try:
-            main(line.split())
-            status = 0
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capfd.readouterr()
-
-    monkeypatch.chdir(tmp_path)
-    return run
-
-
 def test_train_says_what_it_uses_and_its_last_lines_run(cli, tmp_path):
     pytest.importorskip("mujoco")
     command = f"-m cdt_fast.train --env HOPPER --dataset-steps 500 --eval-episodes 2 {TINY}"
@@ -58,6 +42,30 @@ def test_describe_prints_one_json_object(cli, tmp_path):
     assert "min 1, mean 5, max 9" in cli("describe a.hdf5")[1]
 
 
+def test_describe_gives_the_spread_and_the_ranges_and_plots_them(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("obs_a,obs_b,action_$x^,reward,done\n1,5,-0.5,2,1\n2,5,4,8,1\n")
+    status, out, _ = cli("describe a.csv --plot plots/a.png")
+    assert status == 0
+    assert "deviation 3, quartiles 3.5, 5, 6.5" in out and "from -0.5 to 4" in out
+    assert "2: obs_a, obs_b" in out and "are ignored: obs_b." in out
+    assert (tmp_path / "plots/a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_evaluate_takes_several_targets_and_any_reward_source(cli, tmp_path):
+    assert cli(f"train --dataset builtin:dosing --dataset-steps 500 --out run {TINY}")[0] == 0
+    line, earned = "evaluate run --episodes 2 --device cpu --json", set()
+    for source in ("model", "true", "mean", "zero"):
+        facts = json.loads(cli(f"{line} --reward-source {source}")[1])
+        assert (facts["estimated_return_mean"] is None) == (source != "model")
+        earned.add(facts["return_mean"])
+    assert len(earned) == 4
+
+    low, high = json.loads(cli(f"{line} --target-returns -5 900")[1])["targets"]
+    assert low["miss_mean"] == pytest.approx(low["return_mean"] + 5)
+    assert json.loads(cli(f"{line} --target-return 900")[1]).items() >= high.items()
+    assert (tmp_path / "run/targets.png").exists()
+
+
 def test_a_name_with_markup_stays_text(cli, logs):
     name = logs.rename(logs.with_name(r"[red]$\oops${x}.hdf5")).name
     status, out, _ = cli(f"train --dataset {name} {TINY}")
@@ -87,7 +95,20 @@ def test_a_name_with_markup_stays_text(cli, logs):
         ("train --dataset logs.hdf5 --out logs.hdf5/run", "logs.hdf5/run: Not a directory"),
         ("train --dataset missing.hdf5", "missing.hdf5: no such file"),
         ("train --dataset logs.hdf5 --env hopper --eval-episodes 0", "Hopper-v4 has 11 and 3"),
-        ("describe .", "not a file"),
+        ("describe .", "no Minari dataset, and no CSV"),
+        ("describe logs.hdf5 --plot logs.hdf5", "name a file that ends in .png"),
+        ("describe logs.hdf5 --reward-column gain", "no array named gain"),
+        ("describe builtin:medium --env hopper --end-flags done", "takes no column or end flags"),
+        ("train --env no_such_module:A-v0", "No module named"),
+        ("train --dataset logs.hdf5 --holdout 0.9", "--holdout must be a number from 0 to 0.5"),
+        ("export . --out a.onnx", "policy.safetensors: no such file"),
+        ("sweep --envs hopper", "needs --out"),
+        ("sweep --envs hoper --out runs", "no such task"),
+        ("sweep --envs hopper --seeds -1 --out runs", "--seed must be"),
+        ("sweep --envs hopper --heads 5 --device cpu --out runs", "does not divide"),
+        ("sweep --datasets missing.csv --out s", "missing.csv: no such file"),
+        ("report nowhere", "no such folder"),
+        ("report .", "no sweep in it"),
         ("evaluate .", "policy.safetensors: no such file"),
     ],
 )

@@ -41,3 +41,20 @@ def test_recording_twice_gives_the_same_data(tmp_path, monkeypatch):
 def test_other_tasks_have_no_built_in_data(env):
     with pytest.raises(InputError, match="needs --env to be one of"):
         load_dataset("builtin:medium", env)
+
+
+def test_medium_expert_is_medium_and_then_as_many_better_steps():
+    medium = load_dataset("builtin:medium", "halfcheetah", steps=2_500)
+    data = load_dataset("builtin:medium-expert", "halfcheetah", steps=5_000)
+    assert np.array_equal(data.observations[:2_500], medium.observations)
+    assert data.episode_starts.tolist() == [0, 1_000, 2_000, 2_500, 3_500, 4_500, 5_000]
+    assert data.rewards[2_500:].mean() > 1.5 * medium.rewards.mean()
+
+
+def test_medium_replay_improves_from_snapshot_to_snapshot():
+    data = load_dataset("builtin:medium-replay", "halfcheetah", steps=7_000)
+    assert len(data.episode_returns) == 7
+    assert (
+        data.episode_returns[0] < 500 < data.episode_returns[2:5].mean() < data.episode_returns[-1]
+    )
+    assert len(load_dataset("builtin:medium-replay", "halfcheetah", steps=3).rewards) == 3

@@ -1,4 +1,4 @@
-"""Built-in data: real MuJoCo steps, recorded from the policies that ship in this folder."""
+"""Built-in data: MuJoCo steps from the policies that ship in this folder, and the dosing logs."""
 
 import hashlib
 from collections.abc import Iterator
@@ -24,16 +24,20 @@ SETS = {
 }
 # As D4RL's sets, to the nearest 100,000.
 REPLAY_STEPS = {"hopper": 400_000, "halfcheetah": 200_000, "walker2d": 300_000}
-STEPS_A_SNAPSHOT = 1_000_000
+STEPS_A_SNAPSHOT, DOSING_STEPS = 1_000_000, 200_000
 
 
-def builtin_name(quality: str, env: str | None) -> str:
-    return f"builtin:{quality} for {env} (recorded in MuJoCo by cdt_fast, not D4RL)"
+def builtin_name(source: str, env: str | None) -> str:
+    if source == "builtin:dosing":
+        return f"{source} (simulated by cdt_fast)"
+    return f"{source} for {env} (recorded in MuJoCo by cdt_fast, not D4RL)"
 
 
 def load_builtin(quality: str, env: str | None, steps: int | None, reporter: Reporter) -> Dataset:
+    if quality == "dosing":
+        return _dosing(within_limits("dataset_steps", DOSING_STEPS if steps is None else steps))
     if quality not in SETS:
-        names = ", ".join(f"builtin:{name}" for name in SETS)
+        names = ", ".join(f"builtin:{name}" for name in (*SETS, "dosing"))
         raise InputError(f"there is no dataset builtin:{quality}. The built-in ones are {names}.")
     task = None if env is None else find_task(env)
     if task is None or task.name not in PAPER_TASKS:
@@ -45,6 +49,13 @@ def load_builtin(quality: str, env: str | None, steps: int | None, reporter: Rep
         replay = quality == "medium-replay"
         steps = REPLAY_STEPS[task.name] if replay else STEPS_A_SNAPSHOT * len(SETS[quality])
     return _recorded(task, quality, within_limits("dataset_steps", steps), reporter)
+
+
+def _dosing(steps: int) -> Dataset:
+    from cdt_fast.data.builtin.dosing import record_dosing
+
+    name, facts = builtin_name("builtin:dosing", None), {"task": {"env_id": "cdt_fast/Dosing-v0"}}
+    return cached_store(f"dosing-v0-{steps}", name, lambda: record_dosing(steps), facts)
 
 
 def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Dataset:
@@ -67,4 +78,4 @@ def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Datas
 
     recipe = "".join(behaviour.fingerprint for behaviour in behaviours) + simulator_name(task)
     key = f"{task.name}-{quality}-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    return cached_store(key, builtin_name(quality, task.name), read)
+    return cached_store(key, builtin_name(f"builtin:{quality}", task.name), read)

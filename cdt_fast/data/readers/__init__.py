@@ -1,1 +1,34 @@
-"""A file for each format. A reader yields `store.Chunk`s."""
+"""A file for each format. A reader takes a `Reading` and yields `store.Chunk`s."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cdt_fast.config import Layout
+from cdt_fast.errors import InputError
+from cdt_fast.reporter import SILENT, Reporter
+
+VERSION = 2  # part of the cache's keys: raise it when any file would be read differently
+CHUNK_NUMBERS = 1 << 21
+STEPS_WORTH_A_BAR = 2_000_000
+
+
+@dataclass
+class Reading:
+    """What the user said about a source, and the `facts` that its reader finds for the manifest."""
+
+    layout: Layout
+    reporter: Reporter = SILENT
+    facts: dict[str, Any] = field(default_factory=dict)
+    all_actions_whole: bool | None = None  # text has no types, so its values must tell
+
+    def record(self, where: str, name: str, value: Any) -> None:
+        """Every episode or file of one source must agree on it."""
+        if self.facts.setdefault(name, value) != value:
+            raise InputError(
+                f"{where}: the {name.replace('_', ' ')} are {value}, but were "
+                f"{self.facts[name]} before. All episodes need the same."
+            )
+
+    def progress(self, done: int, total: int) -> None:
+        if total >= STEPS_WORTH_A_BAR:
+            self.reporter.progress("converting", done, total)

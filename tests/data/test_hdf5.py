@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from cdt_fast import load_dataset
+from cdt_fast.data import readers
 from cdt_fast.data.cache import cache_folder
-from cdt_fast.data.readers import d4rl
+from cdt_fast.data.readers import hdf5
 from cdt_fast.errors import InputError
 from tests.helpers import episodes, write_hdf5
 
@@ -46,7 +47,7 @@ def test_an_unflagged_last_episode_is_kept_and_reported(load):
 
 def test_the_way_arrays_were_saved_does_not_change_the_store(load, monkeypatch):
     plain, arrays = load([3, 9, 1]), episodes([3, 9, 1])
-    monkeypatch.setattr(d4rl, "CHUNK_NUMBERS", 16)  # two rows a chunk
+    monkeypatch.setattr(readers, "CHUNK_NUMBERS", 22)  # two rows a chunk
     other = load(
         observations=arrays["observations"].astype(">f8"),
         actions=np.asfortranarray(arrays["actions"]),
@@ -90,7 +91,7 @@ def with_value(name, index, value):
     ],
 )
 def test_a_bad_file_gets_an_error_that_names_the_place(changes, message, load, monkeypatch):
-    monkeypatch.setattr(d4rl, "CHUNK_NUMBERS", 16)
+    monkeypatch.setattr(readers, "CHUNK_NUMBERS", 22)
     with pytest.raises(InputError, match=rf"logs\.hdf5.*{message}"):
         load(**changes)
     assert not stores()
@@ -101,7 +102,7 @@ def test_a_bad_file_gets_an_error_that_names_the_place(changes, message, load, m
     [
         (lambda content: content[: len(content) // 2], "cut off"),
         (lambda _: b"<!DOCTYPE html><title>503</title>", "web page"),
-        (lambda _: b"a,b\n1,2\n", "not an HDF5 file"),
+        (lambda _: b"a,b\n1,2\n", "format is not known"),
         (lambda _: b"", "empty"),
     ],
 )
@@ -130,8 +131,8 @@ def test_a_changed_file_is_not_served_from_the_cache(logs):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(logs, monkeypatch):
-    read = d4rl.read_d4rl
-    monkeypatch.setattr(d4rl, "read_d4rl", lambda path: read(write_hdf5(path, episodes([4]))))
+    read = hdf5.read
+    monkeypatch.setattr(hdf5, "read", lambda path, how: read(write_hdf5(path, episodes([4])), how))
     with pytest.raises(InputError, match="changed while it was read"):
         load_dataset(logs)
     assert not stores()

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from cdt_fast.cli.outputs import output_path
+
+
+@dataclass(frozen=True)
+class Options:
+    """Write a policy as one ONNX file that holds the whole acting step."""
+
+    run: tyro.conf.Positional[str]
+    """A run's folder, or a policy.safetensors file."""
+    out: str
+    """The .onnx file to write."""
+
+
+def run(options: Options) -> None:
+    from cdt_fast.export import export_onnx
+    from cdt_fast.runs.policy_file import load_policy_file
+
+    contents = load_policy_file(Path(options.run).expanduser())
+    out = output_path("--out", options.out, ".onnx")
+    export_onnx(contents, out)
+
+    print(f"Wrote {out}, a {contents.variant} policy. To act:\n")
+    reward = '"last_reward": np.float32([reward]), ' if contents.variant == "dt" else ""
+    print(
+        "    import numpy as np, onnxruntime\n"
+        f"    session = onnxruntime.InferenceSession({str(out)!r})\n"
+        "    state = np.zeros(session.get_inputs()[1].shape)  # at each episode's start\n"
+        f"    target = np.float32([{contents.target_return!r}])\n"
+        '    inputs = {"observation": np.float32(observation), '
+        f'{reward}"state": state, "target_return": target}}\n'
+        '    action, state = session.run(["action", "next_state"], inputs)'
+    )

@@ -1,0 +1,40 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+
+@dataclass(frozen=True)
+class Options:
+    """Write table.md, table.csv, table.tex, curves.png and report.html into a sweep's folder."""
+
+    folder: tyro.conf.Positional[str]
+    """A sweep's --out, or a folder of runs with the same settings."""
+    json: bool = False
+    """Print one JSON object."""
+
+
+def run(options: Options) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from cdt_fast.study.report import describe_study, write_report
+    from cdt_fast.study.tables import make_tables
+
+    folder = Path(options.folder).expanduser()
+    facts = write_report(folder)
+    if options.json:
+        print(json.dumps(facts))
+        return
+    results = make_tables(facts)[0]
+    table = Table(*results.header, box=None, pad_edge=False)
+    for row in results.rows:
+        table.add_row(*row)
+    for column in table.columns[results.labels :]:
+        column.justify = "right"
+    print(f"{describe_study(facts)}\n{results.note}\n")
+    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+    if facts["missing"]:
+        print(f"\n{len(facts['missing'])} of {facts['runs']} runs are missing.")
+    print(f"\nThe figure, the controls and the rest are in {folder / 'report.html'}.")

@@ -1,0 +1,112 @@
+"""What held-out episodes say about a policy and its reward model, with no simulator."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdt_fast.actor import Actor
+from cdt_fast.data.store import STEP_ARRAYS, Dataset
+from cdt_fast.ops.interface import Batch
+from cdt_fast.ops.runtime import Runtime
+from cdt_fast.runs.policy_file import PolicyFile
+from cdt_fast.scaling import Scaling
+
+TOKENS_A_BATCH = 4_096
+
+
+@dataclass(frozen=True)
+class Evidence:
+    metrics: dict[str, float]
+    returns: np.ndarray  # [held-out episodes]
+    estimates: dict[str, np.ndarray]  # of those returns, by who made them
+
+
+def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Evidence:
+    """Each held-out step counts once, in windows laid end to end and fed the logged history.
+
+    Action errors are in the units of the training metric; reward errors are root mean squares in
+    the user's. The trivial predictors know the training episodes alone.
+    """
+    scaling, actor = contents.scaling, Actor(contents.size, contents.weights, runtime)
+    episodes, starts = np.array(data.held_out), np.asarray(data.episode_starts)
+    lengths = starts[episodes + 1] - starts[episodes]
+    mean_action, mean_reward = _training_means(data, scaling, episodes)
+
+    sums, estimates = np.zeros(5), np.zeros(len(episodes))
+    for owners, rows, real, first_steps in _windows(starts, episodes, contents.size.context):
+        fields = [_scaled(data, scaling, name, rows) for name in STEP_ARRAYS]
+        integers = (x.astype(np.int32) for x in (first_steps, real.sum(1)))
+        actions, rewards = actor.predict(Batch(*map(torch.from_numpy, (*fields, *integers))))
+
+        logged, earned = fields[2], data.rewards[rows].astype(np.float64)
+        begins = (rows == starts[episodes[owners], None])[..., None]
+        previous = np.where(begins, mean_action, _scaled(data, scaling, "actions", rows - 1))
+        rewards = scaling.user_rewards(rewards.astype(np.float64))
+        errors = [np.square(x - logged).sum(-1) for x in (actions, mean_action, previous)]
+        errors += [np.square(x - earned) for x in (rewards, mean_reward)]
+        sums += [error[real].sum() for error in errors]
+        np.add.at(estimates, owners, (rewards * real).sum(1))
+
+    means = (sums / lengths.sum()).tolist()
+    metrics = {
+        "heldout_action_error": means[0],
+        "heldout_action_error_of_mean": means[1],
+        "heldout_action_error_of_repeat": means[2],
+    }
+    by_predictor = {}
+    if actor.reward is not None:
+        metrics["heldout_reward_error"] = means[3] ** 0.5
+        metrics["heldout_reward_error_of_mean"] = means[4] ** 0.5
+        by_predictor = {"reward model": estimates, "mean reward × steps": mean_reward * lengths}
+    return Evidence(metrics, data.episode_returns[episodes], by_predictor)
+
+
+def describe_evidence(metrics: dict[str, Any]) -> str:
+    text = (
+        "held-out action error {heldout_action_error:.3g} (mean action "
+        "{heldout_action_error_of_mean:.3g}, last action {heldout_action_error_of_repeat:.3g})"
+    )
+    if metrics.get("heldout_reward_error") is not None:
+        text += (
+            ", reward error {heldout_reward_error:.3g} "
+            "(mean reward {heldout_reward_error_of_mean:.3g})"
+        )
+    return text.format(**metrics)
+
+
+def _windows(
+    starts: np.ndarray, episodes: np.ndarray, context: int
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Batches of: the index in `episodes` [B], rows [B, K], which are real [B, K], first steps."""
+    counts = -(-(starts[episodes + 1] - starts[episodes]) // context)
+    owners = np.repeat(np.arange(len(episodes)), counts)
+    first_steps = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * context
+    size = max(TOKENS_A_BATCH // (3 * context), 1)
+    for i in range(0, len(owners), size):
+        own, first = owners[i : i + size], first_steps[i : i + size]
+        rows = (starts[episodes[own]] + first)[:, None] + np.arange(context)
+        ends = starts[episodes[own] + 1, None]
+        yield own, np.minimum(rows, ends - 1), rows < ends, first
+
+
+def _scaled(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
+    shift, factor = scaling.affine()[STEP_ARRAYS.index(name)]
+    scaled = (np.asarray(getattr(data, name))[rows] - shift) * factor
+    return scaled.clip(-1, 1) if name == "actions" else scaled
+
+
+def _training_means(
+    data: Dataset, scaling: Scaling, episodes: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The whole set's sums less the held-out ones, which spares a pass over all of the data."""
+    figures, starts, steps = data.manifest["statistics"], data.episode_starts, len(data.rewards)
+    action, reward = (np.array(figures[name]["mean"]) * steps for name in ("actions", "rewards"))
+    for start, end in zip(starts[episodes], starts[episodes + 1], strict=True):
+        action -= data.actions[start:end].sum(0, np.float64)
+        reward -= data.rewards[start:end].sum(0, np.float64)
+        steps -= end - start
+    shift, factor = scaling.affine()[STEP_ARRAYS.index("actions")]
+    return ((action / steps - shift) * factor).clip(-1, 1), float(reward[0] / steps)

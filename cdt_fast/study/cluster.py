@@ -1,0 +1,131 @@
+"""A sweep's runs as Ray tasks. Data goes out and folders come back through Ray's object store."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdt_fast.config import TrainConfig
+from cdt_fast.data.store import STEP_ARRAYS, Dataset
+from cdt_fast.errors import InputError
+from cdt_fast.interrupts import Interrupted
+from cdt_fast.runs.files import write_atomically
+from cdt_fast.runs.folder import CHECKPOINT
+from cdt_fast.study.executor import Ended, Job, Stepped
+from cdt_fast.study.job import Order, run_job
+from cdt_fast.study.manifest import RESULT
+
+try:
+    import ray
+except ImportError as error:
+    raise InputError("--ray needs Ray. In cdt_fast's folder: pip install -e '.[ray]'") from error
+
+RETRIES = 3  # for a worker or a node that dies. A run's own error is not retried
+Files = dict[str, bytes]
+
+
+@contextlib.contextmanager
+def connect(
+    address: str, shared: TrainConfig, threads: int, gpus: float
+) -> Iterator["RayExecutor"]:
+    if shared.device not in ("auto", "cpu", "cuda"):
+        raise InputError("with --ray, --device must be auto, cpu or cuda: Ray assigns the GPUs.")
+    try:
+        ray.init(address, log_to_driver=False, logging_level="ERROR")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"--ray {address}: no Ray cluster answers there ({error}).") from error
+    try:
+        yield RayExecutor(shared, threads, gpus)
+    finally:
+        ray.shutdown()
+
+
+class RayExecutor:
+    def __init__(self, shared: TrainConfig, threads: int, gpus: float) -> None:
+        resources = ray.cluster_resources()
+        prefers_gpu = shared.device == "auto" and shared.backend != "cpu"
+        self.on_gpu = shared.device == "cuda" or (prefers_gpu and resources.get("GPU", 0) > 0)
+        self._threads = threads
+        self._task = ray.remote(
+            num_cpus=threads, num_gpus=gpus if self.on_gpu else 0, max_retries=RETRIES
+        )(_run_remotely)
+        self.description = (
+            f"Ray, with {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs; "
+            f"{threads} thread(s) and {gpus if self.on_gpu else 0:g} GPU a run"
+        )
+
+    def run(self, jobs: list[Job]) -> Generator[Stepped | Ended, None, None]:
+        stored: dict[int, Any] = {}
+        pending: dict[Any, Job] = {}
+        try:
+            for job in jobs:
+                if id(job.data) not in stored:
+                    stored[id(job.data)] = ray.put(_unmapped(job.data))
+                config = dataclasses.replace(
+                    job.order.config, device="cuda" if self.on_gpu else "cpu"
+                )
+                order = job.order._replace(config=config, out=Path(job.order.out.name))
+                arguments = order, self._threads, stored[id(job.data)], _pack(job.order.out)
+                pending[self._task.remote(*arguments)] = job
+            while pending:
+                # With a time limit, since signals are heard only between calls.
+                for reference in ray.wait(list(pending), timeout=1)[0]:
+                    job = pending.pop(reference)
+                    yield Ended(job, _collect(reference, job.order.out))
+        finally:
+            for reference in pending:
+                ray.cancel(reference, force=True)
+
+
+def _unmapped(data: Dataset) -> Dataset:
+    """Ray shares plain arrays between a node's workers; it would pickle a copy of a np.memmap."""
+    arrays = {name: np.asarray(getattr(data, name)) for name in (*STEP_ARRAYS, "episode_starts")}
+    return dataclasses.replace(data, **arrays)  # type: ignore[arg-type]
+
+
+def _collect(reference: Any, out: Path) -> str | None:
+    try:
+        failure, files = ray.get(reference)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        return f"Ray gave up on it: {str(cause).strip().splitlines()[0]}"
+    _unpack(files, out)
+    return failure
+
+
+def _run_remotely(
+    order: Order, threads: int, data: Dataset, files: Files
+) -> tuple[str | None, Files]:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        _unpack(files, order.out)
+        try:
+            return run_job(order, threads, data=data), _pack(order.out)
+        except Interrupted:
+            shutil.rmtree(scratch)
+            os._exit(1)  # a node that is shutting down: Ray retries a death, not an interrupt
+
+
+def _pack(folder: Path) -> Files:
+    paths = (path for path in folder.rglob("[!.]*") if path.is_file() and path.suffix != ".partial")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _unpack(files: Files, folder: Path) -> None:
+    """In an order that leaves a folder that can be resumed, wherever it is cut short."""
+    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+    # A checkpoint needs its lines of metrics. In a new folder, those alone would block a resume.
+    target = (
+        folder if (folder / CHECKPOINT).exists() else folder.with_name(f".{folder.name}.partial")
+    )
+    for name in sorted(files, key=lambda name: (name == RESULT, name == CHECKPOINT)):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target / name, files[name])
+    if files and target != folder:
+        shutil.rmtree(folder, ignore_errors=True)  # with no checkpoint, it holds no work
+        target.rename(folder)

@@ -1,0 +1,98 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import assert_same_tensors
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+ON_LOOPBACK = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to 127.0.0.1
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_initial_delay_ms": "0",
+}
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    for name, value in ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "nodes").mkdir()
+    elsewhere = {"TMPDIR": str(tmp_path / "nodes"), "CDT_FAST_CACHE": os.devnull}
+    script = Path(__file__).with_name("ray_cluster.py")
+    with (
+        tempfile.TemporaryDirectory(
+            ignore_cleanup_errors=True
+        ) as short,  # sockets' paths are limited
+        subprocess.Popen(
+            [sys.executable, script, short],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | elsewhere,
+            cwd=tmp_path / "nodes",
+        ) as process,
+    ):
+        process.address = next(x for x in process.stdout if x.startswith("ready")).split()[1]
+        yield process
+
+
+def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs, tmp_path):
+    """The nodes have no cache, and the dataset's relative path means nothing to them."""
+    line = (
+        "sweep --datasets logs.hdf5 --seeds 0 1 2 --steps 1500 --width 8 --layers 1 --batch-size 4"
+    )
+    line += " --context 3 --dropout 0.1 --device cpu"
+    assert cli(f"{line} --out local")[0] == 0
+
+    command = [
+        sys.executable,
+        "-m",
+        "cdt_fast",
+        *f"{line} --out ray --ray {cluster.address}".split(),
+    ]
+    with subprocess.Popen(command) as job:
+        while len(list(tmp_path.glob("nodes/*/*/config.json"))) < 2 and job.poll() is None:
+            time.sleep(0.005)
+        print(file=cluster.stdin, flush=True)
+        assert job.wait(timeout=300) == 0
+    assert list(tmp_path.glob("nodes/*/*/config.json")), "no run was cut short"
+
+    policies = list(tmp_path.glob("ray/*/policy.safetensors"))
+    assert len(policies) == 3
+    for path in policies:
+        assert_same_tensors(
+            load_file(path), load_file(tmp_path / "local" / path.parent.name / path.name)
+        )
+    assert cli("report ray")[0] == 0
+
+
+def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
+    from cdt_fast.study import cluster
+    from cdt_fast.study.job import Order
+    from tests.test_trainer import interrupted, tiny_trainer
+
+    flags = {"steps": 12, "checkpoint_every": 4, "log_every": 2}
+    whole = tiny_trainer(logs, **flags, out=tmp_path / "whole")
+    expected = whole.fit()["action_error"]
+    interrupted(logs, 7, **flags, out=tmp_path / "run")
+    before = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+
+    order, threads = Order(whole.config, Path("run")), torch.get_num_threads()
+    failure, files = cluster._run_remotely(
+        order, threads, whole.plan.data, cluster._pack(tmp_path / "run")
+    )
+    cluster._unpack(files, tmp_path / "run")
+    after = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert failure is None and after[:2] == before[:2]  # with their timings, so not run again
+    assert json.loads(after[-1])["action_error"] == expected
+    assert len(list(tmp_path.glob("run/tensorboard/*"))) == 1

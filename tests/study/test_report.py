@@ -1,0 +1,118 @@
+import csv
+import html.parser
+import json
+
+import numpy as np
+import pytest
+
+from cdt_fast.config import Settings
+from cdt_fast.errors import InputError
+from cdt_fast.runs.folder import RunFolder
+from cdt_fast.study.grid import Run
+from cdt_fast.study.manifest import Manifest
+from cdt_fast.study.statistics import estimate
+from tests.helpers import tiny_trainer
+
+pytest.importorskip("jinja2")
+
+
+def report(folder, scores):
+    """`scores` has each run's evaluations in order, or None for a run that did not finish."""
+    from cdt_fast.study.report import write_report
+
+    folder.mkdir(exist_ok=True)
+    Manifest(vars(Settings()), list(scores)).save(folder)
+    for run, curve in scores.items():
+        (folder / run.name).mkdir()
+        files = RunFolder(folder / run.name)
+        rows = [{"step": i, "normalized_score": x} for i, x in enumerate(curve or [999])]
+        (files.path / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        last = rows[-1] | {"return_mean": 200, "estimated_return_mean": 210}
+        files.write_json("summary.json", last | {"runtime": "device cpu", "simulator": None})
+        if curve:
+            controls = {"true": curve[-1] + 1, "mean": curve[-1] - 3}
+            controls = {name: {"normalized_score": x} for name, x in controls.items()}
+            files.write_json("result.json", {"controls": {} if run.variant == "dt" else controls})
+    return write_report(folder), (folder / "table.md").read_text()
+
+
+def runs(dataset, variant, curves, env="hopper"):
+    threshold = 0.38 if variant == "cdt" else None
+    return {Run(env, dataset, variant, threshold, seed): x for seed, x in enumerate(curves)}
+
+
+def test_a_cell_is_the_last_evaluation_and_missing_runs_show(tmp_path):
+    facts, text = report(
+        tmp_path,
+        runs("builtin:medium", "cdt", [[90, 10], [0, 20], [0, 30]])
+        | runs("builtin:medium", "dt", [[0, 40], None, [0, 60]])
+        | runs("builtin:medium-replay", "cdt", [[1], [1], [1]])
+        | runs("builtin:medium-replay", "dt", [None, None, None]),
+    )
+    assert "| builtin:medium | hopper | 20.0 ± 10.0 (3) | 50.0 ± 14.1 (2 of 3) |" in text
+    assert "| builtin:medium-replay | hopper | 1.0 ± 0.0 (3) | missing |" in text
+    assert "| builtin:medium | hopper | 46.7 | 50.0 |" in text.partition("## Best checkpoint")[2]
+    assert "| 20.0 / 21.0 / 17.0 |" in text and "210 / 200 (+5.0%)" in text
+    assert "Missing 4 of 12" in text and "not D4RL" in text and "; paper" not in text
+    assert [(x["mean"], x["datasets"]) for x in facts["aggregates"]] == [(20, 1), (50, 1)]
+    (gap,) = facts["comparisons"]
+    assert (gap["mean"], gap["low"], gap["high"]) == (-30, -30, -30)  # paired: seed 1 is left out
+    assert [x["mean"] for x in facts["controls"]] == [-1, 3]
+    cells = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert [(x["mean"], x["seeds"]) for x in cells[2:]] == [("1.0", "3"), ("", "0")]
+
+
+def test_the_papers_figure_stands_beside_d4rl_alone(tmp_path):
+    scores = runs("d4rl:hopper-medium-v2", "cdt", [[60]]) | runs("builtin:medium", "cdt", [[50]])
+    _, text = report(tmp_path, scores)
+    assert "| 60.0 (1); paper 66.1 |" in text and "| 50.0 (1) |" in text
+
+
+def test_a_sweep_with_no_finished_run_is_reported_as_such(tmp_path):
+    assert "| missing |" in report(tmp_path, runs("builtin:medium", "dt", [None]))[1]
+
+
+def test_intervals_cover_the_truth_about_as_often_as_they_say():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        found = estimate([dict(enumerate(rng.normal(level, 5, 3))) for level in range(0, 90, 10)])
+        covered.append(found.low < 40 < found.high)
+    assert 0.89 < np.mean(covered) < 0.99
+    assert estimate([{0: 1.0}, {0: 2.0, 1: 4.0}]) == (2, None, None, 2)
+
+
+def test_a_name_with_markup_or_a_formula_stays_text(tmp_path):
+    class Page(html.parser.HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    name = "=1+1;@a <script>b</script> | [c](d) *e* $\\frac$ {{7*7}} 5% & _f_\n# g"
+    folder, tags, texts = tmp_path / "<i>h", [], []
+    _, text = report(folder, runs(name, "cdt", [[1], None], env="-2+3"))
+
+    Page().feed((folder / "report.html").read_text())
+    assert not {"script", "i", "link", "a"} & set(tags) and {name, "<i>h"} <= set(texts)
+
+    markdown_it = pytest.importorskip("markdown_it")
+    tags, texts = [], []
+    Page().feed(markdown_it.MarkdownIt("commonmark").enable("table").render(text))
+    assert not {"script", "a", "em", "h1"} & set(tags) and name.replace("\n", " ") in texts
+
+    (cell,) = csv.DictReader((folder / "table.csv").read_text().splitlines())
+    assert cell["dataset"].startswith("'=1+1;'@a") and cell["env"] == "'-2+3"
+    latex = (folder / "table.tex").read_text()
+    assert r"\$\textbackslash{}frac\$ \{\{7{*}7\}\} 5\% \& \_f\_ \# g & -2+3 &" in latex
+
+
+def test_runs_made_one_by_one_share_a_table_only_if_they_are_alike(logs, tmp_path):
+    from cdt_fast.study.report import write_report
+
+    summaries = [tiny_trainer(logs, steps=2, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
+    (cell,) = write_report(tmp_path / "r")["cells"]
+    assert cell["mean"] == pytest.approx(np.mean([x["heldout_action_error"] for x in summaries]))
+    tiny_trainer(logs, steps=3, seed=2, out=tmp_path / "r/2").fit()
+    with pytest.raises(InputError, match="2 differs from the runs before it in --steps"):
+        write_report(tmp_path / "r")
