@@ -104,6 +104,7 @@ class Trainer:
             summary |= summarize(run.rows, settings) | {"data_return_mean": data_return}
             run.write_json("summary.json", summary)
             self._plot(run, data_return)
+            interrupts.check()  # the run is whole, but the caller's program must still stop
         return summary
 
     def _train(self, run: folder.RunFolder, interrupts: Interrupts) -> None:

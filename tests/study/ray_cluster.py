@@ -13,7 +13,7 @@ Node.start_api_server = lambda *_, **__: None
 node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20}
 node["node_ip_address"] = "127.0.0.1"
 cluster = Cluster(shutdown_at_exit=True)
-cluster.add_node(**node, include_dashboard=False, temp_dir=sys.argv[1], no_monitor=True)
+cluster.add_node(**node, include_dashboard=False, no_monitor=True)
 second = cluster.add_node(**node)
 print("ready", cluster.address, flush=True)
 for _ in sys.stdin:

@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from tests.helpers import assert_same_tensors
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 ON_LOOPBACK = {
+    "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to 127.0.0.1
     "RAY_health_check_period_ms": "500",
@@ -26,24 +28,22 @@ ON_LOOPBACK = {
 def cluster(tmp_path, monkeypatch):
     for name, value in ON_LOOPBACK.items():
         monkeypatch.setenv(name, value)
-    (tmp_path / "nodes").mkdir()
-    elsewhere = {"TMPDIR": str(tmp_path / "nodes"), "CDT_FAST_CACHE": os.devnull}
-    script = Path(__file__).with_name("ray_cluster.py")
-    with (
-        tempfile.TemporaryDirectory(
-            ignore_cleanup_errors=True
-        ) as short,  # sockets' paths are limited
-        subprocess.Popen(
-            [sys.executable, script, short],
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    nodes = tmp_path / "nodes"
+    nodes.mkdir()
+    # Not under tmp_path, which is too long for a socket.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        with subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("ray_cluster.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | elsewhere,
-            cwd=tmp_path / "nodes",
-        ) as process,
-    ):
-        process.address = next(x for x in process.stdout if x.startswith("ready")).split()[1]
-        yield process
+            env=os.environ | {"TMPDIR": str(nodes), "CDT_FAST_CACHE": os.devnull},
+            cwd=nodes,
+        ) as process:
+            process.address = next(x for x in process.stdout if x.startswith("ready")).split()[1]
+            yield process
 
 
 def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs, tmp_path):
