@@ -109,11 +109,13 @@ class _RunFlags:
     alpha_learning_rate: float | None = None
     """Adam's rate for log α."""
     alpha_min: float | None = None
-    """The floor of α; 0 is the literal paper."""
+    """The floor of α: 0.3 in paper and 10 in quick. 0 is the literal paper."""
     alpha_max: float | None = None
     """The cap of α."""
     eval_episodes: int | None = None
     """Episodes in an evaluation; 0 for none."""
+    interim_episodes: int | None = None
+    """Episodes in each evaluation before the last, which only feed the curves. By default all."""
     eval_every: int | None = None
     """Steps between evaluations. The last step is always evaluated."""
     log_every: int | None = None
@@ -157,6 +159,7 @@ class Settings:
     alpha_min: float = 0.3
     alpha_max: float = 100.0
     eval_episodes: int = 100
+    interim_episodes: int | None = None
     eval_every: int = 10_000
     log_every: int = 500
     checkpoint_every: int = 10_000
@@ -186,6 +189,7 @@ PRESETS = {
         learning_rate=1e-3,
         decay="cosine",
         alpha_learning_rate=5e-3,
+        alpha_min=10.0,  # below it, the pull of the next reward topples Hopper: docs/results.md
         eval_episodes=20,
         eval_every=500,
         log_every=20,
@@ -213,6 +217,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "alpha_min": (0, 1e6),
     "alpha_max": (1e-6, 1e6),
     "eval_episodes": (0, 1_000),
+    "interim_episodes": (1, 1_000),
     "episodes": (1, 1_000),
     "episode_steps": (1, 2**31 - 1),
     "holdout": (0, 0.5),
@@ -263,6 +268,8 @@ def resolve_settings(config: TrainConfig, preset: str) -> Settings:
         for field in dataclasses.fields(Settings)
         if (value := getattr(config, field.name)) is not None
     }
+    if "alpha_max" in given:
+        given.setdefault("alpha_min", min(PRESETS[preset].alpha_min, given["alpha_max"]))
     if preset == "quick":
         given.setdefault("warmup_steps", given.get("steps", PRESETS["quick"].steps) // 10)
     return dataclasses.replace(PRESETS[preset], **given)

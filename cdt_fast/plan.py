@@ -20,7 +20,8 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.units import fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
-CADENCES = ("eval_episodes", "eval_every", "log_every", "checkpoint_every")  # leave weights alone
+# These leave the weights alone.
+CADENCES = ("eval_episodes", "interim_episodes", "eval_every", "log_every", "checkpoint_every")
 
 
 def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:

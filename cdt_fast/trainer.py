@@ -23,6 +23,9 @@ from cdt_fast.runs.plots import plot_curves, plot_estimates
 from cdt_fast.runs.summary import summarize
 from cdt_fast.selfcheck import self_check
 
+# Their defaults differ between releases, and a stored run must go on as it began.
+KEPT_ON_RESUME = ("holdout", "alpha_min")
+
 
 class Trainer:
     def __init__(
@@ -33,10 +36,10 @@ class Trainer:
         self.out = None if config.out is None else Path(config.out).expanduser()
         if self.out is not None:
             (folder.check_resumable if config.resume else folder.check_unused)(self.out)
-            if config.resume and config.holdout is None:
-                config = dataclasses.replace(
-                    config, holdout=folder.saved_recipe(self.out).get("holdout")
-                )
+            if config.resume:
+                saved = folder.saved_recipe(self.out)
+                unset = [name for name in KEPT_ON_RESUME if getattr(config, name) is None]
+                config = dataclasses.replace(config, **{name: saved.get(name) for name in unset})
 
         self.plan = plan = Plan(config, reporter, data)
         self.runtime, self.settings = plan.runtime, plan.settings
@@ -142,7 +145,8 @@ class Trainer:
         self._check_weights()
         plan, settings, scores = self.plan, self.settings, {}
         if plan.task is not None and plan.simulator is not None:
-            scores = evaluate(policy, plan.task, settings.eval_episodes, settings.seed)
+            interim = self.engine.steps_done < settings.steps and settings.interim_episodes
+            scores = evaluate(policy, plan.task, interim or settings.eval_episodes, settings.seed)
             self.reporter.line(f"step {self.engine.steps_done:,}: {describe_scores(scores)}")
         if plan.data.held_out:
             self._evidence = gather_evidence(policy.contents, plan.data, self._acting)

@@ -1,5 +1,6 @@
 """The process that `video.py` starts: replays the actions that it is sent, and films them."""
 
+import contextlib
 import math
 import os
 import pickle
@@ -14,8 +15,16 @@ import numpy as np
 FRAMES_A_SECOND = 25
 
 
+def follow_the_robot(env: gymnasium.Env[Any, Any]) -> None:
+    """Gymnasium's default camera stands still, and a runner leaves its view within a second."""
+    if renderer := getattr(env.unwrapped, "mujoco_renderer", None):
+        with contextlib.suppress(KeyError):
+            renderer.camera_id = renderer.model.camera("track").id
+
+
 def film(spec: Any, seed: int, actions: list[np.ndarray], earned: float, path: Path) -> None:
     with gymnasium.make(spec, render_mode="rgb_array") as env:
+        follow_the_robot(env)
         rate = env.metadata.get("render_fps", FRAMES_A_SECOND)
         stride = max(round(rate / FRAMES_A_SECOND), 1)
         pace = (

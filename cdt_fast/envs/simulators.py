@@ -40,6 +40,7 @@ class EnvPoolSimulator:
                 max_episode_steps=task.horizon,
             )
             self._action_type = self._pool.action_space.dtype
+            _ = self._pool.observation_space  # made on first use, with a warning of its own
 
     def reset(self, envs: np.ndarray) -> np.ndarray:
         return self._pool.reset(envs.astype(np.int32))[0]

@@ -51,10 +51,10 @@ def record_video(policy: Policy, task: Task, seed: int, target: float, path: Pat
         )
         if result.returncode:
             last = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise CdtError(
-                f"{path}: {task.env_id} could not be filmed ({last or result.returncode}). MuJoCo "
-                "needs EGL (on Debian: libegl1 and libgl1-mesa-dri), or another MUJOCO_GL."
-            )
+            message = f"{path}: {task.env_id} could not be filmed ({last or result.returncode})."
+            if "mujoco" in str(gymnasium.registry[task.env_id].entry_point):
+                message += " It needs EGL (Debian: libegl1, libgl1-mesa-dri) or another MUJOCO_GL."
+            raise CdtError(message)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

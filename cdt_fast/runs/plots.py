@@ -97,7 +97,8 @@ def plot_dataset(path: Path, data: Dataset) -> None:
         (returns, "return", data.episode_returns),
         (lengths, "steps in an episode", np.diff(data.episode_starts)),
     ):
-        margin = max(np.abs(values).max() * 1e-3, 1e-30)  # so that equal values get a bar too
+        # Equal values get a bar too, in any unit.
+        margin = np.ptp(values) / 100 or np.abs(values).max() / 10 or 1
         axes.hist(values, 30, (values.min() - margin, values.max() + margin))
         axes.set(xlabel=label, ylabel="episodes")
     low, mean, high = (data.statistic("actions", name) for name in ("min", "mean", "max"))

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
+import socket
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -37,9 +39,14 @@ def connect(
     if shared.device not in ("auto", "cpu", "cuda"):
         raise InputError("with --ray, --device must be auto, cpu or cuda: Ray assigns the GPUs.")
     try:
+        # Ray would retry a wrong address for many minutes, deaf to Ctrl-C.
+        if match := re.fullmatch(r"(?:ray://)?\[?([^/\]]+)\]?:(\d+)", address):
+            socket.create_connection((match[1], int(match[2])), timeout=10).close()
         ray.init(address, log_to_driver=False, logging_level="ERROR")
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"--ray {address}: no Ray cluster answers there ({error}).") from error
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"--ray {address}: cannot connect to a cluster there ({error})."
+        ) from error
     try:
         yield RayExecutor(shared, threads, gpus)
     finally:

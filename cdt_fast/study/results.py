@@ -121,7 +121,9 @@ def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:
                 config["env"], config["dataset"], config["variant"], threshold, config["seed"]
             )
             own = config["fingerprint"], config["target_return"], config.get("holdout", 0)
-            others = [flag(x) for x in names if settings.setdefault(x, config[x]) != config[x]]
+            others = [
+                flag(x) for x in names if settings.setdefault(x, config.get(x)) != config.get(x)
+            ]
         except (KeyError, ValueError) as error:
             raise InputError(f"{path}: this file is damaged ({error!r}).") from error
         if data.setdefault(Row(run.dataset, run.env), own) != own:

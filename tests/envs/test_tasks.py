@@ -68,6 +68,17 @@ def test_a_video_has_a_frame_for_each_step(name, cart_run, cli, tmp_path):
     assert shades == pytest.approx([0, 30, 60, 90, 120, 150], abs=4)
 
 
+def test_the_camera_follows_a_robot_that_runs():
+    pytest.importorskip("mujoco")
+    from cdt_fast.envs.film import follow_the_robot
+
+    runner, arm = (gymnasium.make(name).unwrapped for name in ("Walker2d-v5", "Reacher-v5"))
+    follow_the_robot(runner)
+    follow_the_robot(arm)
+    assert runner.model.camera(runner.mujoco_renderer.camera_id).name == "track"
+    assert arm.mujoco_renderer.camera_id == -1
+
+
 def test_a_task_that_cannot_be_filmed_gets_one_error(cli, tmp_path):
     tiny_trainer("builtin:dosing", dataset_steps=100, steps=1, out="run", eval_episodes=0).fit()
     status, _, err = cli("evaluate run --episodes 1 --video a.gif")
@@ -93,3 +104,16 @@ def test_a_dosing_reward_is_its_own_rows_opening_times_strength():
     assert np.diff(data.episode_starts).tolist() == [50] * 100 + [20]
     by_episode = data.rewards[:5_000].reshape(100, 50)
     assert by_episode.mean(1).std() > 0.1 and by_episode.std(1).mean() > 0.1
+
+
+def test_fewer_interim_episodes_leave_the_result_alone(tmp_path):
+    flags = {"dataset_steps": 100, "steps": 2, "eval_every": 1, "eval_episodes": 3}
+    results = []
+    for count in (None, 1):
+        out = tmp_path / str(count)
+        results.append(
+            tiny_trainer("builtin:dosing", interim_episodes=count, out=out, **flags).fit()
+        )
+        first = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])
+        assert (first["return_std"] == 0) == (count == 1)
+    assert results[0]["return_mean"] == results[1]["return_mean"]

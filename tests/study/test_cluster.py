@@ -2,6 +2,7 @@ import importlib.util
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -96,3 +97,12 @@ def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
     assert failure is None and after[:2] == before[:2]  # with their timings, so not run again
     assert json.loads(after[-1])["action_error"] == expected
     assert len(list(tmp_path.glob("run/tensorboard/*"))) == 1
+
+
+def test_an_address_where_nothing_listens_gets_one_error(cli):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        status, _, err = cli(
+            f"sweep --envs hopper --out s --ray 127.0.0.1:{unused.getsockname()[1]}"
+        )
+    assert status == 2 and "cannot connect" in err
