@@ -1,6 +1,6 @@
 """A sweep on two cores, against its runs one after another on one core. Linux only.
 
-python -m bench.sweep [STEPS]
+python -m bench.sweep [STEPS [RUNS]]
 """
 
 import os
@@ -9,14 +9,14 @@ import sys
 import tempfile
 import time
 
-SEEDS, TARGET = "0 1 2 3", 1.7
+TARGET = 1.7
 # In one process, so that the baseline pays for its imports once, as the sweep does.
-SERIAL = f"""
+SERIAL = """
 import sys
 from pathlib import Path
 from cdt_fast import TrainConfig
 from cdt_fast.study.job import Order, run_job
-for seed in {SEEDS.split()}:
+for seed in sys.argv[3:]:
     config = TrainConfig("hopper", seed=int(seed), device="cpu", steps=int(sys.argv[2]))
     assert run_job(Order(config, Path(sys.argv[1], seed)), threads=1) is None
 """
@@ -34,12 +34,13 @@ def timed(arguments, cores):
         return time.perf_counter() - start
 
 
-def main(steps="2000"):
+def main(steps="2000", runs="4"):
+    seeds = list(map(str, range(int(runs))))
     cores = sorted(os.sched_getaffinity(0))[:2]
     timed(["-m", "cdt_fast", "describe", "builtin:medium", "--env", "hopper"], cores)
-    flags = f"--envs hopper --seeds {SEEDS} --device cpu --steps {steps} --out OUT"
+    flags = f"--envs hopper --seeds {' '.join(seeds)} --device cpu --steps {steps} --out OUT"
     sweep = timed(["-m", "cdt_fast", "sweep", *flags.split()], cores)
-    serial = timed(["-c", SERIAL, "OUT", steps], cores[:1])
+    serial = timed(["-c", SERIAL, "OUT", steps, *seeds], cores[:1])
     verdict = "met" if serial / sweep >= TARGET else "MISSED"
     print(f"one core {serial:.0f} s, sweep {sweep:.0f} s")
     print(f"{serial / sweep:.2f}×, target {TARGET}: {verdict}")

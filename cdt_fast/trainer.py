@@ -39,7 +39,7 @@ class Trainer:
             if config.resume:
                 saved = folder.saved_recipe(self.out)
                 unset = [name for name in KEPT_ON_RESUME if getattr(config, name) is None]
-                config = dataclasses.replace(config, **{name: saved.get(name) for name in unset})
+                config = dataclasses.replace(config, **{x: saved[x] for x in unset if x in saved})
 
         self.plan = plan = Plan(config, reporter, data)
         self.runtime, self.settings = plan.runtime, plan.settings

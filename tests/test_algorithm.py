@@ -31,6 +31,7 @@ BRISK = {
     "learning_rate": 3e-3,
     "weight_decay": 0.1,
     "alpha_learning_rate": 0.05,
+    "alpha_min": 0.3,
 }
 
 

@@ -38,3 +38,14 @@ def test_a_version_1_run_resumes_to_where_it_would_have_ended(tmp_path):
     assert {name: summary[name] for name in EXPECTED["end"]} == pytest.approx(
         EXPECTED["end"], rel=1e-3
     )
+
+
+def test_a_version_1_sweep_is_reported_and_its_policy_keeps_its_columns(tmp_path):
+    from cdt_fast.study.report import write_report
+
+    folder = shutil.copytree(V1 / "sweep", tmp_path / "sweep")
+    (run,) = folder.glob("*/")
+    (cell,) = write_report(folder)["cells"]
+    assert cell["mean"] == json.loads((run / "summary.json").read_text())["return_mean"]
+    assert cell["with_mean_reward"] < 0
+    assert Policy.load(run).observation_fields == (("obs_cos", 1), ("obs_sin", 1), ("obs_speed", 1))

@@ -53,6 +53,11 @@ def test_the_paper_preset_is_appendix_b():
     )
 
 
+def test_the_floor_of_alpha_follows_the_preset_and_yields_to_a_lower_cap():
+    assert [resolve_settings(TrainConfig(), x).alpha_min for x in ("paper", "quick")] == [0.3, 10]
+    assert resolve_settings(TrainConfig(alpha_max=2), "quick").alpha_min == 2
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_run_leaves_its_whole_folder(variant, logs, tmp_path):
     run = tmp_path / "run"

@@ -43,6 +43,9 @@ def _run(name: str, args: list[str]) -> None:
         command.run(tyro.cli(command.Options, args=args, prog=f"cdt-fast {name}", config=style))
     except CdtError as error:
         _fail(str(error), error.status)
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = sys.stderr  # or Python would try to flush it once more
+        raise SystemExit(141) from None
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 2)
     except Interrupted as stop:

@@ -99,7 +99,7 @@ def plot_dataset(path: Path, data: Dataset) -> None:
     ):
         # Equal values get a bar too, in any unit.
         margin = np.ptp(values) / 100 or np.abs(values).max() / 10 or 1
-        axes.hist(values, 30, (values.min() - margin, values.max() + margin))
+        axes.hist(values, bins=30, range=(values.min() - margin, values.max() + margin))
         axes.set(xlabel=label, ylabel="episodes")
     low, mean, high = (data.statistic("actions", name) for name in ("min", "mean", "max"))
     places = np.arange(len(low))

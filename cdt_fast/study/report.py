@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from cdt_fast.data.readers.columns import listing
 from cdt_fast.runs.files import write_atomically
 from cdt_fast.study import markup
 from cdt_fast.study.analysis import Record, analyse
@@ -21,7 +22,7 @@ def write_report(folder: Path) -> Record:
 
     notes = [headline, *facts["runtimes"], *facts["simulators"]]
     if facts["missing"]:
-        names = ", ".join(facts["missing"])
+        names = listing(facts["missing"], most=3)
         notes.append(f"Missing {len(facts['missing'])} of {facts['runs']} runs: {names}.")
     preface = "".join(f"- {markup.markdown_text(note)}\n" for note in notes)
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")

@@ -34,6 +34,7 @@ def sweep(
     compared |= {
         name: getattr(shared, name) for name in ("target_return", "dataset_steps", "holdout")
     }
+    compared["precision"] = None if shared.precision == "auto" else shared.precision
     compared["target_returns"] = list(target_returns) or None
 
     if not (out / manifest.NAME).exists():

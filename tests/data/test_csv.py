@@ -83,6 +83,7 @@ def test_a_compressed_table_is_read(load):
         (CLEAN.replace("34.5", "34,5"), "line 3: this row has 6 field"),
         (CLEAN[:-7], "line 5: this row has 3 field.*cut off"),
         (CLEAN.replace("2.5,", '"2.5,'), "line 3: this row has 1 field"),
+        pytest.param(CLEAN + '"' + CLEAN * 2_000, "line 6: a quote is never closed", id="quote"),
         (CLEAN.replace("done\n", "done\nm,m/s,V,,\n"), "line 2, column"),
         (CLEAN.replace(",", ";").replace(".", ","), "line 2, .*add --decimal-comma"),
         (CLEAN.encode("utf-16"), "UTF-16"),

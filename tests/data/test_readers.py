@@ -82,6 +82,12 @@ def test_arrays_in_memory_are_read_afresh_and_leave_no_files():
     assert not [path for path in cache_folder().rglob("*") if path.is_file()]
 
 
+def test_a_data_frame_is_read_as_a_table():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(columns(ARRAYS))
+    assert load_dataset(frame).fingerprint == load_dataset(ARRAYS).fingerprint
+
+
 def test_episodes_may_have_singular_keys_lists_and_a_last_observation():
     listed = [
         {

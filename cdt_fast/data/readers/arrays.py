@@ -26,7 +26,11 @@ def in_memory(place: str, value: Any) -> np.ndarray:
 
 
 def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
-    """A dictionary of arrays, or a list with such a dictionary for each episode."""
+    """A data frame, a dictionary of arrays, or a list with a dictionary for each episode."""
+    if hasattr(content, "columns") and hasattr(content, "items"):
+        return read_arrays(
+            where, {str(name): x for name, x in content.items()}, reading, table=True
+        )
     if isinstance(content, Mapping):
         return read_arrays(where, _named(content), reading)
     if isinstance(content, list | tuple):
@@ -63,8 +67,9 @@ def read_arrays(
     reading: Reading,
     is_one_episode: bool = False,
     opener: Opener = in_memory,
+    table: bool = False,
 ) -> Iterator[Chunk]:
-    columns = choose_columns(where, list(named), reading.layout, False, is_one_episode)
+    columns = choose_columns(where, list(named), reading.layout, table, is_one_episode)
     arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.used}
     _check_kinds(where, arrays, columns, reading)
 

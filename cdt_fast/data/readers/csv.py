@@ -146,10 +146,15 @@ class _Table:
             stream.read(self.offset)
             text = io.TextIOWrapper(stream, "utf-8", "replace", newline="")
             rows, line = csv.reader(text, delimiter=self.separator), self.header_line + 1
-            for cells in rows:
-                if any(cell.strip() for cell in cells):
-                    yield line, cells
-                line = self.header_line + rows.line_num + 1
+            try:
+                for cells in rows:
+                    if any(cell.strip() for cell in cells):
+                        yield line, cells
+                    line = self.header_line + rows.line_num + 1
+            except csv.Error as error:
+                raise InputError(
+                    f"{self.path}, line {line}: a quote is never closed, or a field is too long."
+                ) from error
 
     def _line_of(self, row: int) -> str:
         return f"line {next(itertools.islice(self._rows(), row, None))[0]}"

@@ -23,7 +23,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             if "episode_0" in file and "observations" not in file:
                 raise InputError(f"{path}: this is part of a Minari dataset. Name its folder.")
             discrete = file.get("discrete_action")  # d3rlpy 1 says so itself
-            if isinstance(discrete, h5py.Dataset) and discrete.shape == () and discrete[()]:
+            is_marked = isinstance(discrete, h5py.Dataset) and discrete.shape == () and discrete[()]
+            if is_marked and not reading.layout.continuous_actions:
                 raise discrete_actions(str(path), "marked discrete_action")
 
             episodes = _d3rlpy_episodes(path, file) if "num_episodes" in file else []
