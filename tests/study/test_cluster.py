@@ -61,12 +61,13 @@ def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs,
         "cdt_fast",
         *f"{line} --out ray --ray {cluster.address}".split(),
     ]
+    on_second_node = "nodes/*-second/*/*/config.json"
     with subprocess.Popen(command) as job:
-        while len(list(tmp_path.glob("nodes/*/*/config.json"))) < 2 and job.poll() is None:
+        while not list(tmp_path.glob(on_second_node)) and job.poll() is None:
             time.sleep(0.005)
         print(file=cluster.stdin, flush=True)
         assert job.wait(timeout=300) == 0
-    assert list(tmp_path.glob("nodes/*/*/config.json")), "no run was cut short"
+    assert list(tmp_path.glob(on_second_node)), "no run was cut short"
 
     policies = list(tmp_path.glob("ray/*/policy.safetensors"))
     assert len(policies) == 3
