@@ -34,8 +34,8 @@ class _Graph:
         self.nodes.append(helper.make_node(op, names, [out], **attributes))  # type: ignore[arg-type]
         return out
 
-    def constant(self, value: np.ndarray | np.generic, name: str = "") -> str:
-        name = name or f"constant_{len(self.constants)}"
+    def constant(self, value: np.ndarray | np.generic) -> str:
+        name = f"constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 

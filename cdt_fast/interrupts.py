@@ -11,7 +11,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
-        self.number, self.status = number, 128 + number
+        self.status = 128 + number
 
 
 class Interrupts:

@@ -65,6 +65,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def parse_metrics(path: Path, lines: list[bytes]) -> list[Row]:
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: this is not JSON.") from error
+    return rows
+
+
 def new_folder(name: str) -> Path:
     """runs/NAME, or runs/NAME-2 and so on if that is taken."""
     name = re.sub(r"[^\w.-]+", "_", name)
@@ -131,10 +141,6 @@ class RunFolder:
 
         metrics = self.path / "metrics.jsonl"
         lines = metrics.read_bytes().splitlines()[: header["rows"]] if metrics.exists() else []
-        for number, line in enumerate(lines, 1):
-            try:
-                self.rows.append(json.loads(line))
-            except ValueError as error:
-                raise InputError(f"{metrics}, line {number}: this is not JSON.") from error
+        self.rows += parse_metrics(metrics, lines)
         write_atomically(metrics, b"".join(line + b"\n" for line in lines))
         return state

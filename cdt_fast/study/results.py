@@ -1,6 +1,5 @@
 """What the runs in a folder came to, arranged as the cells of a table."""
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cdt_fast.config import Settings, flag
 from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import read_json
+from cdt_fast.runs.folder import parse_metrics, read_json
 from cdt_fast.study import manifest
 from cdt_fast.study.grid import PAPER_VARIANTS, Run
 from cdt_fast.study.manifest import NOT_COMPARED, RESULT, Manifest
@@ -40,6 +39,10 @@ class Column(NamedTuple):
     variant: str
     threshold: float | None
 
+    def rank(self) -> tuple[int, float]:
+        """Sorts columns into the paper's order."""
+        return PAPER_VARIANTS.index(self.variant), -(self.threshold or 0)
+
     @property
     def label(self) -> str:
         return self.variant.upper() + ("" if self.threshold is None else f" {self.threshold:g}")
@@ -67,9 +70,7 @@ class Results:
 
     @property
     def columns(self) -> list[Column]:
-        """In the paper's order."""
-        found = {column for _, column in self.cells}
-        return sorted(found, key=lambda x: (PAPER_VARIANTS.index(x.variant), -(x.threshold or 0)))
+        return sorted({column for _, column in self.cells}, key=Column.rank)
 
     def finished(self, row: Row | None = None) -> list[Result]:
         cells = (cell for (own, _), cell in self.cells.items() if row in (None, own))
@@ -145,11 +146,7 @@ def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:
 
 
 def _load(path: Path) -> Result:
-    metrics, curve = path / "metrics.jsonl", []
-    for number, line in enumerate(metrics.read_bytes().splitlines(), 1):
-        try:
-            curve.append(json.loads(line))
-        except ValueError as error:
-            raise InputError(f"{metrics}, line {number}: this is not JSON.") from error
+    metrics = path / "metrics.jsonl"
+    curve = parse_metrics(metrics, metrics.read_bytes().splitlines())
     extras = read_json(path / RESULT) if (path / RESULT).is_file() else {}
     return Result(read_json(path / "summary.json"), curve, extras)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cdt_fast.study.analysis import Record
-from cdt_fast.study.grid import PAPER_VARIANTS
-from cdt_fast.study.results import MEASURES
+from cdt_fast.study.results import MEASURES, Column
 
 MISSING, NONE = "missing", "–"
 
@@ -43,32 +42,14 @@ def make_tables(facts: Record) -> list[Table]:
             "Differences",
             "Paired by seed, and averaged over datasets. With few seeds the intervals run narrow.",
             ["difference", "on", "datasets", "mean [95%]", "the first is"],
-            [
-                [
-                    f"{x['first']} − {x['second']}",
-                    x["on"],
-                    str(x["datasets"]),
-                    _interval(x),
-                    _verdict(x),
-                ]
-                for x in facts["comparisons"]
-            ],
+            [[f"{x['first']} − {x['second']}", x["on"], *_judged(x)] for x in facts["comparisons"]],
         ),
         Table(
             "Controls",
             "Each policy with its reward model, less the same policy from the same starts with "
             "the true reward or the data's mean reward.",
             ["policy", "against", "datasets", "mean [95%]", "the model is"],
-            [
-                [
-                    x["column"],
-                    f"{x['source']} reward",
-                    str(x["datasets"]),
-                    _interval(x),
-                    _verdict(x),
-                ]
-                for x in facts["controls"]
-            ],
+            [[x["column"], f"{x['source']} reward", *_judged(x)] for x in facts["controls"]],
         ),
         _grid(
             "Controls by dataset",
@@ -107,9 +88,7 @@ def _grid(
     show: Callable[[Record], str],
     with_measure: bool = True,
 ) -> Table:
-    ordered = sorted(
-        cells, key=lambda x: (PAPER_VARIANTS.index(x["variant"]), -(x["threshold"] or 0))
-    )
+    ordered = sorted(cells, key=lambda x: Column(x["variant"], x["threshold"]).rank())
     columns = list(dict.fromkeys(cell["column"] for cell in ordered))
     measures = {cell["measure"] for cell in cells} - {None} if with_measure else set()
     if len(measures) == 1:
@@ -177,6 +156,10 @@ def _interval(record: Record) -> str:
     figures = [record[key] for key in ("mean", "low", "high") if record[key] is not None]
     mean, *ends = (f"{x:.{_decimals(max(map(abs, figures)))}f}" for x in figures)
     return f"{mean} [{', '.join(ends)}]" if ends else mean
+
+
+def _judged(difference: Record) -> list[str]:
+    return [str(difference["datasets"]), _interval(difference), _verdict(difference)]
 
 
 def _verdict(record: Record) -> str:
