@@ -7,9 +7,9 @@ from typing import Annotated
 import tyro
 
 from cdt_fast.cli.console import ConsoleReporter
-from cdt_fast.config import TrainConfig, within_limits
+from cdt_fast.config import within_limits
 from cdt_fast.errors import InputError, TrainingError
-from cdt_fast.study.grid import Grid, list_runs
+from cdt_fast.study.grid import Grid, SharedFlags, list_runs
 
 
 @dataclass(frozen=True)
@@ -17,38 +17,43 @@ class Options:
     """Train a grid of runs into the folder --out. Repeat the command to carry on."""
 
     grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
-    train: Annotated[TrainConfig, tyro.conf.OmitArgPrefixes]
+    train: Annotated[SharedFlags, tyro.conf.OmitArgPrefixes]
     workers: int | None = None
     """Runs at a time on this machine. By default one for each GPU, or else enough for all cores."""
-    threads: int = 1
-    """CPU threads for each run."""
+    threads: int | None = None
+    """CPU threads for each run. By default 1, or those of the runs already in --out."""
     ray: str | None = None
     """The address of a Ray cluster to run on, as ray.init takes it."""
     gpus_per_run: float = 1.0
     """With --ray on GPUs, each run's share of one; 0.5 puts two runs on a GPU."""
+    wait_for_nodes: bool = False
+    """With --ray, start although no node has --threads CPUs yet."""
 
 
 def run(options: Options) -> None:
+    from cdt_fast.study.arithmetic import keep_arithmetic
     from cdt_fast.study.executor import Executor
     from cdt_fast.study.local import LocalExecutor
     from cdt_fast.study.sweep import sweep
 
-    shared, threads = options.train, within_limits("threads", options.threads)
-    if shared.out is None:
+    if options.train.out is None:
         raise InputError("sweep needs --out, the folder for its runs.")
-    out, runs = Path(shared.out).expanduser(), list_runs(options.grid, shared)
+    out, runs = Path(options.train.out).expanduser(), list_runs(options.grid, options.train)
+    asked = None if options.threads is None else within_limits("threads", options.threads)
+    shared, threads, simd = keep_arithmetic(out, options.train, asked)
     with contextlib.ExitStack() as stack:
         executor: Executor
         if options.ray is None:
             workers = None if options.workers is None else within_limits("workers", options.workers)
-            executor = LocalExecutor(shared, workers, threads)
+            executor = LocalExecutor(shared, workers, threads, simd)
         else:
             from cdt_fast.study.cluster import connect
 
             if options.workers is not None:
                 raise InputError("--workers is for this machine. Ray goes by its own resources.")
             share = within_limits("gpus_per_run", options.gpus_per_run, whole=False)
-            executor = stack.enter_context(connect(options.ray, shared, threads, share))
+            cluster = connect(options.ray, shared, threads, share, options.wait_for_nodes)
+            executor = stack.enter_context(cluster)
         reporter = stack.enter_context(ConsoleReporter())
         failures = sweep(runs, shared, out, executor, reporter, options.grid.targets())
 

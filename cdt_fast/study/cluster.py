@@ -19,7 +19,7 @@ from cdt_fast.errors import InputError
 from cdt_fast.interrupts import Interrupted
 from cdt_fast.runs.files import write_atomically
 from cdt_fast.runs.folder import CHECKPOINT
-from cdt_fast.study.executor import Ended, Job, Stepped
+from cdt_fast.study.executor import Ended, Event, Job, Stalled
 from cdt_fast.study.job import Order, run_job
 from cdt_fast.study.manifest import RESULT
 
@@ -34,7 +34,7 @@ Files = dict[str, bytes]
 
 @contextlib.contextmanager
 def connect(
-    address: str, shared: TrainConfig, threads: int, gpus: float
+    address: str, shared: TrainConfig, threads: int, gpus: float, wait_for_nodes: bool = False
 ) -> Iterator["RayExecutor"]:
     if shared.device not in ("auto", "cpu", "cuda"):
         raise InputError("with --ray, --device must be auto, cpu or cuda: Ray assigns the GPUs.")
@@ -48,26 +48,39 @@ def connect(
             f"--ray {address}: cannot connect to a cluster there ({error})."
         ) from error
     try:
-        yield RayExecutor(shared, threads, gpus)
+        yield RayExecutor(shared, threads, gpus, wait_for_nodes)
     finally:
         ray.shutdown()
 
 
 class RayExecutor:
-    def __init__(self, shared: TrainConfig, threads: int, gpus: float) -> None:
+    def __init__(
+        self, shared: TrainConfig, threads: int, gpus: float, wait_for_nodes: bool
+    ) -> None:
         resources = ray.cluster_resources()
         prefers_gpu = shared.device == "auto" and shared.backend != "cpu"
         self.on_gpu = shared.device == "cuda" or (prefers_gpu and resources.get("GPU", 0) > 0)
         self._threads = threads
-        self._task = ray.remote(
-            num_cpus=threads, num_gpus=gpus if self.on_gpu else 0, max_retries=RETRIES
-        )(_run_remotely)
+        self._gpus = gpus if self.on_gpu else 0
+        self._task = ray.remote(num_cpus=threads, num_gpus=self._gpus, max_retries=RETRIES)(
+            _run_remotely
+        )
         self.description = (
             f"Ray, with {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs; "
-            f"{threads} thread(s) and {gpus if self.on_gpu else 0:g} GPU a run"
+            f"{threads} thread(s) and {self._gpus:g} GPU a run"
         )
+        # With no node of the right kind at all, the cluster is one that starts them on demand.
+        if 0 < (most := self._most_cpus()) < threads and not wait_for_nodes:
+            raise InputError(
+                f"--threads {threads}: no node that could take a run has more than {most:g} "
+                "CPU(s). Lower it, or add --wait-for-nodes if larger nodes will join."
+            )
 
-    def run(self, jobs: list[Job]) -> Generator[Stepped | Ended, None, None]:
+    def _most_cpus(self) -> float:
+        nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+        return max((x.get("CPU", 0) for x in nodes if x.get("GPU", 0) >= self._gpus), default=0)
+
+    def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
         stored: dict[int, Any] = {}
         pending: dict[Any, Job] = {}
         try:
@@ -80,7 +93,14 @@ class RayExecutor:
                 order = job.order._replace(config=config, out=Path(job.order.out.name))
                 arguments = order, self._threads, stored[id(job.data)], _pack(job.order.out)
                 pending[self._task.remote(*arguments)] = job
+            fits = True
             while pending:
+                fitted, fits = fits, self._most_cpus() >= self._threads
+                if fitted and not fits:
+                    gpu = " and a GPU" if self.on_gpu else ""
+                    yield Stalled(
+                        f"no node has {self._threads} CPU(s){gpu}; waiting for one to join"
+                    )
                 # With a time limit, since signals are heard only between calls.
                 for reference in ray.wait(list(pending), timeout=1)[0]:
                     job = pending.pop(reference)

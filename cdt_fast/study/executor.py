@@ -22,9 +22,16 @@ class Ended(NamedTuple):
     error: str | None
 
 
+class Stalled(NamedTuple):
+    cause: str
+
+
+Event = Stepped | Ended | Stalled
+
+
 class Executor(Protocol):
     on_gpu: bool
     description: str
 
-    def run(self, jobs: list[Job]) -> Generator[Stepped | Ended, None, None]:
+    def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
         """One `Ended` for each job, once its folder is filled. Closing it stops the jobs."""

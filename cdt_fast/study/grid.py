@@ -62,6 +62,19 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class SharedFlags(TrainConfig):
+    """Train's flags, for every run."""
+
+    # No defaults, or `--seed 0` beside a study could not be told from no flag.
+    dataset: str | None = None
+    """The one dataset. By default the grid's, or else train's."""
+    variant: Variant | None = None  # type: ignore[assignment]
+    """The one method. By default the grid's, or else train's."""
+    seed: int | None = None  # type: ignore[assignment]
+    """The one seed. By default the grid's, or else train's."""
+
+
+@dataclass(frozen=True)
 class Run:
     env: str | None
     dataset: str
@@ -107,16 +120,16 @@ def _checked_env(env: str) -> str:
 
 def list_runs(grid: Grid, shared: TrainConfig) -> list[Run]:
     """Seed by seed, so that a sweep cut short has every cell of its table."""
-    default, study = TrainConfig(), dict(STUDIES[grid.study])
-    if grid.data and (grid.study != "paper" or grid.datasets):
+    unset, study = type(shared)(), dict(STUDIES[grid.study])
+    if grid.data and (grid.study != "paper" or grid.datasets or shared.dataset != unset.dataset):
         raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
     if grid.data == "d4rl":
         study["datasets"] = tuple(f"d4rl:{{env}}-{quality}-v2" for quality in PAPER_QUALITIES)
 
     def axis(name: str, single: str) -> tuple[Any, ...]:
         values, value = getattr(grid, name), getattr(shared, single)
-        if value == getattr(default, single):
-            return values or study.get(name, (value,))
+        if value == getattr(unset, single):
+            return values or study.get(name, (getattr(TrainConfig(), single),))
         if values:
             raise InputError(f"give {flag(name)} or {flag(single)}, not both.")
         return (value,)

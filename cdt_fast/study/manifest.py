@@ -17,6 +17,13 @@ RESULT = "result.json"  # the last file that a sweep's run writes, so it marks a
 NOT_COMPARED = ("variant", "seed", "action_error_threshold", "log_every", "checkpoint_every")
 
 
+def other_setting(folder: Path, name: str, theirs: object, ours: object, advice: str) -> InputError:
+    return InputError(
+        f"{folder} holds a sweep with {flag(name)} {theirs}, not {ours}. "
+        f"{advice}, or choose another --out."
+    )
+
+
 @dataclass
 class Manifest:
     settings: dict[str, Any]
@@ -39,10 +46,7 @@ class Manifest:
         for name, value in settings.items():
             if self.settings.get(name) != value:
                 theirs, ours = (json.dumps(x) for x in (self.settings.get(name), value))
-                raise InputError(
-                    f"{folder} holds a sweep with {flag(name)} {theirs}, not {ours}. "
-                    "Repeat its settings, or choose another --out."
-                )
+                raise other_setting(folder, name, theirs, ours, "Repeat its settings")
 
     def check_data(self, folder: Path, run: Run, fingerprint: str) -> None:
         key = f"{run.env or ''} {run.dataset}"

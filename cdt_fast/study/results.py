@@ -92,21 +92,26 @@ def load_results(folder: Path) -> Results:
     """A sweep's folder, or any other whose subfolders are runs with the same settings."""
     if (folder / manifest.NAME).is_file():
         plan = Manifest.load(folder)
-        settings, marker, paths = (
-            plan.settings,
-            RESULT,
-            {run: folder / run.name for run in plan.runs},
-        )
+        settings, paths = plan.settings, {run: folder / run.name for run in plan.runs}
+        found = [finished_result(path) for path in paths.values()]
     else:
-        (settings, paths), marker = _loose_runs(folder), "summary.json"
+        settings, paths = _loose_runs(folder)
+        found = [_load(x) if (x / "summary.json").is_file() else None for x in paths.values()]
     results = Results(settings, {}, [])
-    for run, path in paths.items():
-        result = _load(path) if (path / marker).is_file() else None
+    for (run, path), result in zip(paths.items(), found, strict=True):
         key = Row(run.dataset, run.env), Column(run.variant, run.threshold)
         results.cells.setdefault(key, {})[run.seed] = result
         if result is None:
             results.missing.append(path.name)
     return results
+
+
+def finished_result(path: Path) -> Result | None:
+    """Of a sweep's run. With a file damaged it is unfinished, and the sweep does it again."""
+    try:
+        return _load(path) if (path / RESULT).is_file() else None
+    except (InputError, FileNotFoundError):
+        return None
 
 
 def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import tempfile
 from pathlib import Path
 
 from cdt_fast.config import TrainConfig, resolve_settings
@@ -12,10 +13,11 @@ from cdt_fast.plan import load_data
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder
 from cdt_fast.study import manifest
-from cdt_fast.study.executor import Ended, Executor, Job
+from cdt_fast.study.executor import Ended, Executor, Job, Stalled
 from cdt_fast.study.grid import Run
 from cdt_fast.study.job import Order
 from cdt_fast.study.manifest import NOT_COMPARED, RESULT, Manifest
+from cdt_fast.study.results import finished_result
 
 
 def sweep(
@@ -34,7 +36,6 @@ def sweep(
     compared |= {
         name: getattr(shared, name) for name in ("target_return", "dataset_steps", "holdout")
     }
-    compared["precision"] = None if shared.precision == "auto" else shared.precision
     compared["target_returns"] = list(target_returns) or None
 
     if not (out / manifest.NAME).exists():
@@ -50,7 +51,7 @@ def sweep(
             data = loaded[run.env, run.dataset]
             if isinstance(data, Dataset):
                 plan.check_data(out, run, data.fingerprint)
-            if (out / run.name / RESULT).exists():
+            if finished_result(out / run.name):
                 continue
             if isinstance(data, Dataset):
                 jobs.append(Job(Order(run.config(shared), out / run.name, target_returns), data))
@@ -63,7 +64,23 @@ def sweep(
 
         if finished := len(runs) - len(jobs) - len(failures):
             reporter.line(f"skipping {finished} finished run(s)")
+        for job in jobs:
+            _set_aside_if_damaged(job.order.out, reporter)
         return failures | _execute(jobs, settings.steps, executor, reporter)
+
+
+def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
+    """A run that cannot go on from its own files begins again."""
+    if not path.is_dir():
+        return
+    try:
+        folder.check_resumable(path)
+        folder.saved_recipe(path)
+        if (path / RESULT).exists() and (metrics := path / "metrics.jsonl").exists():
+            folder.parse_metrics(metrics, metrics.read_bytes().splitlines())
+    except InputError:
+        aside = path.rename(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=path.parent))
+        reporter.line(f"{path.name} is damaged, and begins again. Its files are in {aside}")
 
 
 def _load_datasets(
@@ -87,6 +104,9 @@ def _execute(jobs: list[Job], steps: int, executor: Executor, reporter: Reporter
     events = executor.run(jobs)
     with contextlib.closing(events):
         for event in events:
+            if isinstance(event, Stalled):
+                reporter.line(event.cause)
+                continue
             name = event.job.order.out.name
             if isinstance(event, Ended):
                 ended += 1

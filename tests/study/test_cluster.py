@@ -61,6 +61,16 @@ def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs,
         "cdt_fast",
         *f"{line} --out ray --ray {cluster.address}".split(),
     ]
+    too_many = [*command, "--threads", "2"]
+    refused = subprocess.run(too_many, capture_output=True, text=True, timeout=120)
+    assert refused.returncode == 2 and "more than 1 CPU(s)" in refused.stderr
+    waiting = [*too_many, "--wait-for-nodes", "--out", "waits"]
+    with subprocess.Popen(waiting, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            assert any("no node has 2 CPU(s); waiting" in x for x in job.stdout)
+        finally:
+            job.terminate()
+
     on_second_node = "nodes/*-second/*/*/config.json"
     with subprocess.Popen(command) as job:
         while not list(tmp_path.glob(on_second_node)) and job.poll() is None:
