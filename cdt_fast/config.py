@@ -3,7 +3,10 @@
 import dataclasses
 import math
 import numbers
+import os
+import reprlib
 import typing
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -43,9 +46,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None:
-                object.__setattr__(self, field.name, _checked(field.name, field.type, value))
+            value = _checked(field.name, field.type, getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
 
     def layout(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Layout)}
@@ -238,7 +240,7 @@ def within_limits(name: str, value: Any, whole: bool = True, called: str | None 
     """`value` as a Python int or float, if it is one and within `LIMITS[name]`."""
     low, high = LIMITS[name]
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
-    if not (is_number and low <= value <= high):
+    if isinstance(value, bool) or not (is_number and low <= value <= high):
         low_text, high_text = (f"{x:,.0f}" if whole else f"{x:g}" for x in (low, high))
         span = f"of at least {low_text}" if high == math.inf else f"from {low_text} to {high_text}"
         raise InputError(
@@ -249,16 +251,33 @@ def within_limits(name: str, value: Any, whole: bool = True, called: str | None 
 
 
 def _checked(name: str, annotation: Any, value: Any) -> Any:
+    """`value` as its field's type. Python callers, unlike the command line, can pass anything."""
     options = (annotation, *typing.get_args(annotation))
+    literals = [x for x in options if typing.get_origin(x) is Literal]
+    if name == "dataset" or (value is None and type(None) in options):
+        return value  # a dataset's reader judges it
     if name in LIMITS:
         return within_limits(name, value, whole=int in options)
     if annotation == tuple[str, ...]:
-        return (value,) if isinstance(value, str) else tuple(map(str, value))
-    for option in options:
-        if typing.get_origin(option) is Literal and value not in typing.get_args(option):
-            choices = ", ".join(typing.get_args(option))
-            raise InputError(f"{flag(name)} must be one of {choices}, not {value!r}.")
-    return value
+        names = [value] if isinstance(value, str) else () if value is None else value
+        if isinstance(names, Iterable) and not isinstance(names, Set | bytes):
+            return tuple(map(str, names))
+        wanted = "a name or a list of names"
+    elif literals:
+        if isinstance(value, str) and value in typing.get_args(literals[0]):
+            return value
+        wanted = f"one of {', '.join(typing.get_args(literals[0]))}"
+    elif annotation is bool:
+        if isinstance(value, Hashable) and value in {True, False, None}:
+            return bool(value)
+        wanted = "True or False"
+    elif isinstance(value, str) or (Path in options and isinstance(value, os.PathLike)):
+        return value
+    elif name == "device" and type(value).__name__ == "device":  # torch's, which is slow to import
+        return str(value)
+    else:
+        wanted = "a path" if Path in options else "a name, as text"
+    raise InputError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def resolve_settings(config: TrainConfig, preset: str) -> Settings:

@@ -1,6 +1,6 @@
 """Observations made of named parts: a table's columns, or a dictionary's keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,3 +55,8 @@ def describe_fields(fields: Fields, width: int) -> str:
     names = [name if size == 1 else f"{name} ({size})" for name, size in fields]
     shown = names if len(names) <= 24 else [*names[:12], "…", *names[-3:]]
     return f"{width}: {', '.join(shown)}" if names else str(width)
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    shown = ", ".join(name if len(name) <= 60 else f"{name[:60]}…" for name in names[:most])
+    return (shown or "nothing") + (f" and {len(names) - most:,} more" if len(names) > most else "")

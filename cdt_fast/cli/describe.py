@@ -40,10 +40,10 @@ def run(options: Options) -> None:
 
         plot_dataset(plot, data)
     facts = data.describe()
-    print(json.dumps(facts) if options.json else "\n".join(_lines(facts)))
+    print(json.dumps(facts) if options.json else "\n".join(_lines(facts, data.remarks())))
 
 
-def _lines(facts: dict[str, Any]) -> list[str]:
+def _lines(facts: dict[str, Any], remarks: list[str]) -> list[str]:
     from cdt_fast.fields import column_names, describe_fields
 
     rows = {
@@ -75,4 +75,4 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         lines.append(f"These never move, and are ignored: {', '.join(names[i] for i in constant)}.")
     if facts["unfinished_steps"]:
         lines.append(f"The last {facts['unfinished_steps']:,} steps are an episode cut short.")
-    return lines
+    return lines + [f"{remark[0].upper()}{remark[1:]}." for remark in remarks]

@@ -1,5 +1,6 @@
-"""Stores are made once, under a lock, and appear whole or not at all."""
+"""Stores are made under a lock, and appear whole or not at all. A damaged one is made again."""
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -10,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from cdt_fast.data.store import Chunk, Dataset, open_store
+from cdt_fast.data.store import Chunk, DamagedStoreError, Dataset, open_store
 from cdt_fast.data.writer import write_store
 
 
@@ -49,19 +50,22 @@ def cached_store(
 ) -> Dataset:
     """`key` must change whenever what `read` yields would. `read` may add to `facts`."""
     folder = cache_folder() / "stores" / key
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f"{key}.lock")):
-            if not folder.exists():  # another process may have made it while this one waited
-                partial = folder.with_name(f"{key}.partial")
-                shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-                partial.mkdir()
-                try:
-                    write_store(partial, source, read(), facts)
-                    partial.rename(folder)
-                except OSError as error:  # a full disk names no file
-                    place = error.filename or str(folder.parent)
-                    raise OSError(error.errno, error.strerror or str(error), place) from error
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-    return open_store(folder, source)
+    with contextlib.suppress(DamagedStoreError):  # or not there yet
+        return open_store(folder, source)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f"{key}.lock")):
+        with contextlib.suppress(DamagedStoreError):  # another process may have made it meanwhile
+            return open_store(folder, source)
+        partial = folder.with_name(f"{key}.partial")
+        for stale in (folder, partial):  # damaged, or left by a process that was killed
+            shutil.rmtree(stale, ignore_errors=True)
+        partial.mkdir()
+        try:
+            write_store(partial, source, read(), facts)
+            partial.rename(folder)
+        except OSError as error:  # a full disk names no file
+            place = error.filename or str(folder.parent)
+            raise OSError(error.errno, error.strerror or str(error), place) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return open_store(folder, source)

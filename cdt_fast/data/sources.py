@@ -57,6 +57,11 @@ def load_dataset(
         raise InputError(
             f"{source_id(source)} is already read, so it takes no column or end flags."
         )
+    if steps is not None and not (name and scheme == "builtin"):
+        raise InputError(
+            f"--dataset-steps sets the size of built-in data, and {source_id(source)} is always "
+            "read whole. Leave it out; --steps sets the length of training."
+        )
     if isinstance(source, Dataset):
         return source
     if not isinstance(source, str | os.PathLike):

@@ -1,20 +1,36 @@
 """The store: a folder of .npy arrays and a manifest, memory-mapped for sampling."""
 
+import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdt_fast import _C
 from cdt_fast.errors import InputError
-from cdt_fast.fields import Fields
+from cdt_fast.fields import Fields, listing
 
 VERSION = 1
 MANIFEST = "manifest.json"
 STEP_ARRAYS = ("returns_to_go", "observations", "actions", "rewards")  # in the batch's order
+ARRAYS = (*STEP_ARRAYS, "episode_starts")
+VALUES = STEP_ARRAYS[1:]  # those that a source supplies
+REMARKS = {
+    "ends_from": "episodes are told apart by {}",
+    "ordered_by": "the rows were put in order by {}",
+    "closing_rows": "{:,} closing observation(s) have no action, so they are not steps",
+    "unused_columns": "not used: {}",
+    "unused_files": "files that are not tables, and were not read: {}",
+}
+
+
+class DamagedStoreError(InputError):
+    pass
 
 
 class Chunk(NamedTuple):
@@ -89,28 +105,78 @@ class Dataset:
             "observation_fields": self.fields("observation"),
             "action_fields": self.fields("action"),
             "env": (self.manifest.get("task") or {}).get("env_id"),
+            **{name: self.manifest.get(name) for name in ("reward_column", *REMARKS)},
         }
+
+    def remarks(self) -> list[str]:
+        """What the reader took as the reward and as the ends, and all that it left out."""
+        facts = self.manifest
+        said = [f"the reward is {facts['reward_column']}"] if "reward_column" in facts else []
+        for name, text in REMARKS.items():
+            if value := facts.get(name):
+                said.append(text.format(listing(value) if isinstance(value, list) else value))
+        return said
 
 
 def open_store(folder: Path, source: str) -> Dataset:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["version"] != VERSION:
+        if manifest["version"] > VERSION:
             raise InputError(
                 f"{folder}: this store has format version {manifest['version']}, and this release "
                 f"reads version {VERSION}. Upgrade cdt_fast."
             )
-        names = (*STEP_ARRAYS, "episode_starts")
-        arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in names}
+        arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ARRAYS}
         data = Dataset(source, manifest=manifest, **arrays)
         _check_layout(data)
+        _check_content(folder, data)
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, EOFError, TypeError) as error:
-        raise InputError(
+    except Exception as error:  # what NumPy raises for a damaged header is not specified
+        raise DamagedStoreError(
             f"{folder}: the store is damaged ({error}). Delete that folder, and it is made again."
         ) from error
     return data
+
+
+def checksum(folder: Path, manifest: dict[str, Any]) -> int:
+    """Of the whole store. A CRC, as it is paid at each opening and SHA-256 is much slower."""
+    crc = zlib.crc32(json.dumps(manifest | {"checksum": None}, sort_keys=True).encode())
+    for name in ARRAYS:
+        with (folder / f"{name}.npy").open("rb") as file:
+            while block := file.read(1 << 18):
+                crc = zlib.crc32(block, crc)
+    return crc
+
+
+def row_hash(row_shape: tuple[int, ...]) -> "hashlib._Hash":
+    return hashlib.sha256(repr(row_shape).encode())
+
+
+def fingerprint(hashes: Iterable["hashlib._Hash"], starts: np.ndarray) -> str:
+    """From the `row_hash` of each of `VALUES`, once it has taken in the rows."""
+    return hashlib.sha256(b"".join(x.digest() for x in hashes) + starts.tobytes()).hexdigest()
+
+
+def returns_to_go(rewards: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    returns = np.empty(len(rewards), np.float32)
+    _C.fill_returns_to_go(rewards, starts, returns)
+    return returns
+
+
+def _check_content(folder: Path, data: Dataset) -> None:
+    data.describe()  # it reads every key that a manifest must have
+    if "checksum" in data.manifest:
+        is_whole = checksum(folder, data.manifest) == data.manifest["checksum"]
+    else:  # the first release wrote none, but its fingerprint covers all except the returns
+        hashes = [row_hash(getattr(data, name).shape[1:]) for name in VALUES]
+        for name, running in zip(VALUES, hashes, strict=True):
+            running.update(getattr(data, name).data)
+        is_whole = fingerprint(hashes, data.episode_starts) == data.fingerprint and np.array_equal(
+            returns_to_go(data.rewards, data.episode_starts), data.returns_to_go
+        )
+    if not is_whole:
+        raise ValueError("its content has changed since it was written")
 
 
 def _check_layout(data: Dataset) -> None:
@@ -125,3 +191,6 @@ def _check_layout(data: Dataset) -> None:
         fits = array.ndim == dims and len(array) == starts[-1] and array.flags.c_contiguous
         if array.dtype != np.float32 or not fits:
             raise ValueError(f"{name} has the wrong type or shape")
+    for name, figure in itertools.product(VALUES, ("mean", "std", "min", "max")):
+        if data.statistic(name, figure).shape != (getattr(data, name)[0].size,):
+            raise ValueError(f"the statistics do not fit the {name}")

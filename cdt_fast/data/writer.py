@@ -1,7 +1,6 @@
 """Streams a reader's chunks into a store."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from cdt_fast import _C
+from cdt_fast.data import store
 from cdt_fast.data.store import MANIFEST, VERSION, Chunk
 from cdt_fast.errors import InputError
 
@@ -36,7 +35,7 @@ class _ArrayWriter:
 
     def __init__(self, file: BinaryIO, row_shape: tuple[int, ...]) -> None:
         self.file, self.row_shape, self.rows = file, row_shape, 0
-        self.hash = hashlib.sha256(repr(row_shape).encode())
+        self.hash = store.row_hash(row_shape)
         columns = row_shape or (1,)
         self.mean, self.squares = np.zeros(columns), np.zeros(columns)
         self.low, self.high = np.full(columns, np.inf), np.full(columns, -np.inf)
@@ -97,18 +96,17 @@ def write_store(
     unfinished = int(steps - starts[-1])
     starts = np.append(starts, steps) if unfinished else starts
     np.save(folder / "episode_starts.npy", starts)
-    returns = np.empty(steps, np.float32)
-    _C.fill_returns_to_go(np.load(folder / "rewards.npy", mmap_mode="r"), starts, returns)
+    returns = store.returns_to_go(np.load(folder / "rewards.npy", mmap_mode="r"), starts)
     np.save(folder / "returns_to_go.npy", returns)
 
-    hashes = b"".join(writer.hash.digest() for writer in writers.values())
     manifest = {
         "version": VERSION,
-        "fingerprint": hashlib.sha256(hashes + starts.tobytes()).hexdigest(),
+        "fingerprint": store.fingerprint((writer.hash for writer in writers.values()), starts),
         "unfinished_steps": unfinished,
         "statistics": statistics,
         **(facts or {}),
     }
+    manifest["checksum"] = store.checksum(folder, json.loads(json.dumps(manifest)))
     (folder / MANIFEST).write_text(json.dumps(manifest))
     for path in folder.iterdir():
         with path.open("r+b") as written:

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -144,18 +143,3 @@ def test_two_processes_make_one_store(logs):
     printed = {job.communicate()[0].decode().strip() for job in jobs}
     assert printed == {load_dataset(logs).fingerprint}
     assert len(stores()) == 1
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda store: os.truncate(store / "actions.npy", 200), "damaged"),
-        (lambda store: np.save(store / "episode_starts.npy", np.array([0, 9999])), "damaged"),
-        (lambda store: (store / "manifest.json").write_text(json.dumps({"version": 2})), "Upgrade"),
-    ],
-)
-def test_a_store_that_cannot_be_trusted_is_refused(damage, message, logs):
-    load_dataset(logs)
-    damage(stores()[0])
-    with pytest.raises(InputError, match=message):
-        load_dataset(logs)

@@ -7,7 +7,7 @@ from cdt_fast.config import Layout
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-VERSION = 2  # part of the cache's keys: raise it when any file would be read differently
+VERSION = 3  # part of the cache's keys: raise it when any file would be read differently
 CHUNK_NUMBERS = 1 << 21
 STEPS_WORTH_A_BAR = 2_000_000
 

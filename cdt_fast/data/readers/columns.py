@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cdt_fast.config import Layout, flag
 from cdt_fast.errors import InputError
+from cdt_fast.fields import listing
 
 # The usual names, in order of preference.
 OBSERVATIONS = ("observations", "observation", "obs", "states", "state", "s", "o")
@@ -46,11 +47,6 @@ def short(name: str) -> str:
     """A dictionary's key, without the `observations/` that holds it."""
     root, _, key = name.partition("/")
     return key if key and plain(root) in (*OBSERVATIONS, *ACTIONS) else name
-
-
-def listing(names: Sequence[str], most: int = 12) -> str:
-    shown = ", ".join(name if len(name) <= 60 else f"{name[:60]}…" for name in names[:most])
-    return (shown or "nothing") + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def choose_columns(

@@ -43,6 +43,7 @@ def record_columns(
     sizes = [sum(widths[name] for name in names) for names in vectors.values()]
     check_size(where, steps, *sizes)
     reading.record(where, "observation_and_action_sizes", sizes)
+    reading.facts.setdefault("reward_column", columns.reward)
     for role, names in vectors.items():
         unnamed = len(names) == 1 and plain(names[0]) in (*OBSERVATIONS, *ACTIONS)
         fields = [] if unnamed else [[short(name), widths[name]] for name in names]
