@@ -152,4 +152,5 @@ def _targets(results: Results) -> Iterator[Record]:
             labels["asked"] = [trial["target_return"] for trial in trials[0][source]]
             earned = [[trial["return_mean"] for trial in run[source]] for run in trials]
             labels |= {"earned": np.mean(earned, 0).tolist(), "seeds": len(misses)}
-            yield from _record(labels, [misses])
+            for record in _record(labels, [misses]):
+                yield record | {"low": record["low"] and max(record["low"], 0.0)}  # a distance

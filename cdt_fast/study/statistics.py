@@ -1,34 +1,51 @@
 """Means over datasets, with intervals from the spread between seeds."""
 
+import collections
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-RESAMPLES = 10_000
+# Two seeds that happen to agree would pass for certainty, as when both runs fall or both stand.
+MIN_SEEDS = 3
 BySeed = Mapping[int, float]
 
 
 class Estimate(NamedTuple):
     mean: float
-    low: float | None  # a 95% interval, if every dataset has two seeds or more
+    low: float | None  # a 95% interval, if every dataset has MIN_SEEDS
     high: float | None
     datasets: int
 
 
 def estimate(datasets: Sequence[BySeed]) -> Estimate | None:
-    """Each dataset weighs the same. The bootstrap redraws seeds within each, never datasets."""
-    samples = [np.array([seeds[x] for x in sorted(seeds)]) for seeds in datasets if seeds]
-    if not samples:
+    """Student's interval over seeds, for the mean of the datasets, which weigh the same.
+
+    A seed's runs share their first weights and their starts, so together they are one draw.
+    Datasets that have other seeds form other groups, whose margins add, as if they erred together.
+    """
+    present = [values for values in datasets if values]
+    if not present:
         return None
-    mean = float(np.mean([sample.mean() for sample in samples]))
-    if min(map(len, samples)) < 2:
-        return Estimate(mean, None, None, len(samples))
-    # Redrawing n of n would understate the variance by (n − 1) / n: a third, with three seeds.
-    rng = np.random.default_rng(0)
-    redrawn = [rng.choice(x, (RESAMPLES, len(x) - 1)).mean(1) for x in samples]
-    low, high = np.percentile(np.mean(redrawn, 0), [2.5, 97.5]).tolist()
-    return Estimate(mean, low, high, len(samples))
+    groups = collections.defaultdict(list)
+    for values in present:
+        groups[frozenset(values)].append([values[seed] for seed in sorted(values)])
+    draws = [np.sum(group, 0) / len(present) for group in groups.values()]
+    mean = float(np.mean([np.mean(list(values.values())) for values in present]))
+    if min(map(len, draws)) < MIN_SEEDS:
+        return Estimate(mean, None, None, len(present))
+    margin = float(sum(critical_t(len(x) - 1) * x.std(ddof=1) / math.sqrt(len(x)) for x in draws))
+    return Estimate(mean, mean - margin, mean + margin, len(present))
+
+
+@functools.cache
+def critical_t(freedom: int) -> float:
+    """The t that 95% of |t| lie under. With t = √n tan θ, the density of θ is cos^(n − 1) θ."""
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    area = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * area[-1], area, angles[1:]))
 
 
 def paired(first: BySeed, second: BySeed) -> dict[int, float]:

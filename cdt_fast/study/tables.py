@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cdt_fast.study.analysis import Record
 from cdt_fast.study.results import MEASURES, Column
+from cdt_fast.study.statistics import MIN_SEEDS
 
 MISSING, NONE = "missing", "–"
 
@@ -26,7 +27,7 @@ def make_tables(facts: Record) -> list[Table]:
     main = _grid(
         "Results",
         "The last evaluation: mean ± deviation over seeds (their number). CDT's number is e_a. "
-        "Brackets are 95% bootstrap intervals over seeds.",
+        f"Brackets are 95% intervals over seeds, given from {MIN_SEEDS} seeds on.",
         cells,
         _result,
     )
@@ -40,7 +41,7 @@ def make_tables(facts: Record) -> list[Table]:
         main,
         Table(
             "Differences",
-            "Paired by seed, and averaged over datasets. With few seeds the intervals run narrow.",
+            "Paired by seed, and averaged over datasets. Not corrected for being many.",
             ["difference", "on", "datasets", "mean [95%]", "the first is"],
             [[f"{x['first']} − {x['second']}", x["on"], *_judged(x)] for x in facts["comparisons"]],
         ),

@@ -10,7 +10,7 @@ from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder
 from cdt_fast.study.grid import Run
 from cdt_fast.study.manifest import Manifest
-from cdt_fast.study.statistics import estimate
+from cdt_fast.study.statistics import critical_t, estimate
 from tests.helpers import tiny_trainer
 
 pytest.importorskip("jinja2")
@@ -56,7 +56,7 @@ def test_a_cell_is_the_last_evaluation_and_missing_runs_show(tmp_path):
     assert "Missing 4 of 12" in text and "not D4RL" in text and "; paper" not in text
     assert [(x["mean"], x["datasets"]) for x in facts["aggregates"]] == [(20, 1), (50, 1)]
     (gap,) = facts["comparisons"]
-    assert (gap["mean"], gap["low"], gap["high"]) == (-30, -30, -30)  # paired: seed 1 is left out
+    assert (gap["mean"], gap["low"], gap["high"]) == (-30, None, None)  # paired: seed 1 is left out
     assert [x["mean"] for x in facts["controls"]] == [-1, 3]
     cells = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
     assert [(x["mean"], x["seeds"]) for x in cells[2:]] == [("1.0", "3"), ("", "0")]
@@ -72,13 +72,45 @@ def test_a_sweep_with_no_finished_run_is_reported_as_such(tmp_path):
     assert "| missing |" in report(tmp_path, runs("builtin:medium", "dt", [None]))[1]
 
 
-def test_intervals_cover_the_truth_about_as_often_as_they_say():
-    rng, covered = np.random.default_rng(0), []
-    for _ in range(150):
-        found = estimate([dict(enumerate(rng.normal(level, 5, 3))) for level in range(0, 90, 10)])
-        covered.append(found.low < 40 < found.high)
-    assert 0.89 < np.mean(covered) < 0.99
-    assert estimate([{0: 1.0}, {0: 2.0, 1: 4.0}]) == (2, None, None, 2)
+@pytest.mark.parametrize("seeds", [2, 3, 5, 20])
+@pytest.mark.parametrize("datasets", [1, 9])
+@pytest.mark.parametrize("kind", ["independent", "one noisy", "shared by seed", "runs missing"])
+def test_an_interval_covers_the_truth_95_times_in_100_or_is_not_given(seeds, datasets, kind):
+    rng, levels = np.random.default_rng([seeds, datasets, len(kind)]), 10 * np.arange(datasets)
+    noise = rng.normal(size=(800, datasets, seeds + 1))
+    if kind == "one noisy":
+        noise[:, 0] *= 30
+    elif kind != "independent":
+        noise += 3 * rng.normal(size=(800, 1, seeds + 1))
+    uneven = kind == "runs missing" and datasets > 1
+    found = [
+        estimate([dict(enumerate(x[: seeds + uneven * (i % 2)])) for i, x in enumerate(scores)])
+        for scores in (noise + levels[:, None]).tolist()
+    ]
+    if seeds == 2:
+        assert {(x.low, x.high) for x in found} == {(None, None)}
+    else:
+        covered = np.mean([x.low < levels.mean() < x.high for x in found])
+        assert covered > 0.92 and (uneven or covered < 0.98)  # four standard errors
+
+
+def test_critical_values_are_those_of_the_printed_tables():
+    found = [critical_t(freedom) for freedom in (2, 4, 9, 30, 10_000)]
+    assert found == pytest.approx([4.303, 2.776, 2.262, 2.042, 1.960], abs=6e-4)
+
+
+@pytest.mark.parametrize(
+    ("scores", "row"),
+    [
+        ([11, 11.1], "| 11.1 | too few seeds |"),
+        ([1, 2, 3], "| 2.00 [-0.48, 4.48] | not distinct |"),
+        ([11, 12, 13], "| 12.0 [9.5, 14.5] | higher |"),
+    ],
+)
+def test_a_verdict_needs_three_seeds_and_an_interval_without_zero(scores, row, tmp_path):
+    ours = runs("builtin:medium", "cdt", [[x] for x in scores])
+    _, text = report(tmp_path, ours | runs("builtin:medium", "dt", [[0]] * len(scores)))
+    assert f"− DT | all | 1 {row}" in text.replace("\\", "")
 
 
 def test_a_name_with_markup_or_a_formula_stays_text(tmp_path):
