@@ -7,25 +7,27 @@ from typing import Any
 
 
 class Board:
-    """Starts the file afresh, since a resumed run must not show the steps that it does again."""
+    """A new file, which voids the earlier ones: a resumed run must not show a step twice.
+
+    They stay, since an open TensorBoard never leaves a file that has been deleted.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        for earlier in folder.glob("events.out.tfevents.*.cdt_fast"):
-            earlier.unlink()
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.cdt_fast"
 
     def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
         # Not SummaryWriter: its thread would meet a full disk with a traceback of its own.
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         with self._path.open("ab") as file:
             writer = RecordWriter(file)
             if not file.tell():
-                writer.write(
-                    Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-                )
+                version = Event(wall_time=time.time(), file_version="brain.Event:2")
+                start = Event(wall_time=time.time(), session_log=SessionLog(status="START"))
+                for event in (version, start, start):  # a reader skips the first start that it sees
+                    writer.write(event.SerializeToString())
             for row in rows:
                 event = Event(wall_time=time.time(), step=row["step"])
                 for name, value in row.items():

@@ -145,7 +145,6 @@ def _pack(folder: Path) -> Files:
 
 def _unpack(files: Files, folder: Path) -> None:
     """In an order that leaves a folder that can be resumed, wherever it is cut short."""
-    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
     # A checkpoint needs its lines of metrics. In a new folder, those alone would block a resume.
     target = (
         folder if (folder / CHECKPOINT).exists() else folder.with_name(f".{folder.name}.partial")

@@ -89,6 +89,8 @@ def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs,
 
 
 def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
     from cdt_fast.study import cluster
     from cdt_fast.study.job import Order
     from tests.test_trainer import interrupted, tiny_trainer
@@ -98,6 +100,7 @@ def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
     expected = whole.fit()["action_error"]
     interrupted(logs, 7, **flags, out=tmp_path / "run")
     before = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
 
     order, threads = Order(whole.config, Path("run")), torch.get_num_threads()
     failure, files = cluster._run_remotely(
@@ -107,7 +110,7 @@ def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
     after = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert failure is None and after[:2] == before[:2]  # with their timings, so not run again
     assert json.loads(after[-1])["action_error"] == expected
-    assert len(list(tmp_path.glob("run/tensorboard/*"))) == 1
+    assert [x.step for x in board.Reload().Tensors("action_error")] == [2, 4, 6, 8, 10, 12]
 
 
 def test_an_address_where_nothing_listens_gets_one_error(cli):
