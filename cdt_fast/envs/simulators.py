@@ -1,4 +1,4 @@
-"""Many copies of a task, stepped side by side: EnvPool where it has the task, else Gymnasium."""
+"""Many copies of a task, stepped side by side: in EnvPool where it is the same, else Gymnasium."""
 
 import contextlib
 import importlib.metadata
@@ -8,11 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cdt_fast.envs.tasks import Task, old_versions_allowed
+from cdt_fast.envs.tasks import Task, is_gymnasiums_own, old_versions_allowed
 from cdt_fast.errors import InputError
 from cdt_fast.fields import flatten
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # observations, rewards, done
+# EnvPool rewrites each task, and a test holds these to Gymnasium's. Its Ant and humanoids move or
+# observe otherwise, and so does its Pendulum at full speed.
+_SAME = "HalfCheetah Hopper Walker2d Swimmer Reacher InvertedPendulum InvertedDoublePendulum"
+SAME_IN_ENVPOOL = tuple(f"{name}-{version}" for name in _SAME.split() for version in ("v4", "v5"))
 
 
 class Simulator(Protocol):
@@ -85,16 +89,8 @@ class GymnasiumSimulator:
 
 
 def _in_envpool(task: Task) -> bool:
-    if task.fields or importlib.util.find_spec("envpool") is None:
-        return False
-    import envpool
-
-    if task.env_id not in envpool.list_all_envs():
-        return False
-    with old_versions_allowed():  # under one id, the two libraries may observe differently
-        spec = envpool.make_spec(task.env_id)
-        shapes = spec.observation_space.shape, spec.action_space.shape
-    return shapes == ((task.observation_dim,), (task.action_dim,))
+    same = task.env_id in SAME_IN_ENVPOOL and importlib.util.find_spec("envpool") is not None
+    return same and is_gymnasiums_own(task.env_id)
 
 
 def simulator_name(task: Task) -> str:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import importlib
 import math
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,6 +71,26 @@ PAPER_TASKS = {
 }
 
 
+def is_gymnasiums_own(env_id: str) -> bool:
+    """Of a MuJoCo task: False if the user has registered another, or other arguments, as it."""
+    import gymnasium
+
+    name, version = env_id.split("-")
+    module = re.sub(r"\B[A-Z]", r"_\g<0>", name).lower()
+    spec = gymnasium.registry.get(env_id)
+    if spec is None or spec.kwargs or spec.additional_wrappers:
+        return False
+    return spec.entry_point == f"gymnasium.envs.mujoco.{module}_{version}:{name}Env"
+
+
+def _is_redefined(task: Task) -> bool:
+    gymnasium = sys.modules.get("gymnasium")  # nothing can be registered without it
+    return gymnasium is not None and not (
+        is_gymnasiums_own(task.env_id)
+        and gymnasium.registry[task.env_id].max_episode_steps == task.horizon
+    )
+
+
 @contextlib.contextmanager
 def old_versions_allowed() -> Iterator[None]:
     """The data decides a task's version, so Gymnasium's advice to upgrade would mislead."""
@@ -95,7 +117,9 @@ def find_task(name: str) -> Task:
     """Needs no simulator for the paper's tasks."""
     for task in PAPER_TASKS.values():
         if name.lower() in (task.name, task.env_id.lower()):
-            return task
+            if not _is_redefined(task):
+                return task
+            name = task.env_id  # the paper's target and references are not this task's
 
     import gymnasium
 

@@ -1,5 +1,6 @@
 """Built-in data: MuJoCo steps from the policies that ship in this folder, and the dosing logs."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,4 +79,6 @@ def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Datas
 
     recipe = "".join(behaviour.fingerprint for behaviour in behaviours) + simulator_name(task)
     key = f"{task.name}-{quality}-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    return cached_store(key, builtin_name(f"builtin:{quality}", task.name), read)
+    data = cached_store(key, builtin_name(f"builtin:{quality}", task.name), read)
+    # Added here, since a store that is already in the cache may not name its task.
+    return dataclasses.replace(data, manifest=data.manifest | {"task": {"env_id": task.env_id}})
