@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.tasks import PAPER_TASKS, Task, find_task, task_from_flag
+from cdt_fast.envs.tasks import Task, find_task, task_from_flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.policy_file import PolicyFile
 
@@ -59,9 +59,7 @@ def _recorded_task(recorded: dict[str, Any]) -> tuple[Task | None, str]:
     return dataclasses.replace(
         task,
         horizon=recorded.get("horizon") or task.horizon,
-        reference_returns=task.reference_returns
-        if task.name in PAPER_TASKS or not references
-        else tuple(references),
+        reference_returns=tuple(references) if references else task.reference_returns,
     ), ""
 
 

@@ -7,15 +7,18 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from cdt_fast.data.cache import cache_folder, file_digest
+from cdt_fast.data.causes import root_cause
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
 
+HUB = "https://huggingface.co"  # HF_ENDPOINT replaces it
 # The mirror comes first, since the origin has had outages and has no TLS.
 ADDRESSES = (
-    "https://huggingface.co/datasets/imone/D4RL/resolve/main/",
+    "{hub}/datasets/imone/D4RL/resolve/main/",
     "http://rail.eecs.berkeley.edu/datasets/offline_rl/gym_mujoco_v2/",
 )
-TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS = 10, 30  # to connect, and between bytes
+RETRIES = 2
 BLOCK_BYTES = 1 << 16
 
 
@@ -81,9 +84,10 @@ def fetch(name: str, reporter: Reporter) -> Path:
 
     target = cache_folder() / "downloads" / file_name
     target.parent.mkdir(parents=True, exist_ok=True)
+    hub = (os.environ.get("HF_ENDPOINT") or HUB).rstrip("/")
     with FileLock(target.with_suffix(".lock")):
-        for address in ADDRESSES:
-            fault = _download(address + file_name, target, FILES[name], reporter)
+        for address in (template.format(hub=hub) for template in ADDRESSES):
+            fault = _download(address, target, FILES[name], reporter)
             if fault is None:
                 return target
             faults.append(f"{address}{file_name}: {fault}")
@@ -94,30 +98,37 @@ def fetch(name: str, reporter: Reporter) -> Path:
     )
 
 
-def _download(url: str, target: Path, file: File, reporter: Reporter) -> str | None:
+def _download(address: str, target: Path, file: File, reporter: Reporter) -> str | None:
     """Returns what went wrong, if anything. Pooch keeps a file only if its hash is right."""
     import pooch
     import requests
 
-    progress = _Progress(f"downloading {url}", file.size, reporter)
-    downloader = pooch.HTTPDownloader(progress, BLOCK_BYTES, timeout=TIMEOUT_SECONDS)
+    def attempt(url: str, *others: object) -> None:
+        progress = _Progress(f"downloading {url}", file.size, reporter)
+        pooch.HTTPDownloader(progress, BLOCK_BYTES, timeout=TIMEOUT_SECONDS)(url, *others)
+
     pooch.get_logger().setLevel("WARNING")
+    files = pooch.Pooch(target.parent, address, {target.name: file.sha256}, retry_if_failed=RETRIES)
     try:
-        pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=downloader)
+        files.fetch(target.name, downloader=attempt)
     except requests.HTTPError as error:
         return f"the server answered {error.response.status_code} {error.response.reason}"
-    except requests.RequestException:
-        return "the connection was cut" if progress.total is not None else "no connection"
+    except requests.exceptions.ChunkedEncodingError:
+        return "the connection was cut"
+    except requests.exceptions.SSLError as error:
+        return f"{root_cause(error)}. If a proxy signs your traffic, set REQUESTS_CA_BUNDLE"
+    except requests.RequestException as error:
+        proxy = " to the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
+        return f"no connection{proxy} ({root_cause(error)})"
     except ValueError:
         return "what came has the wrong hash: an error page, or a damaged file"
     return None
 
 
 class _Progress:
-    """The part of tqdm's interface that Pooch calls. It sets `total` once the server answers."""
+    """The part of tqdm's interface that Pooch calls."""
 
     def __init__(self, phase: str, size: int, reporter: Reporter) -> None:
-        self.total: int | None = None
         self._phase, self._size, self._reporter, self._done = phase, size, reporter, 0
 
     def update(self, count: int) -> None:

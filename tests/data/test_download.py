@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 
@@ -18,15 +19,20 @@ from tests.helpers import episodes, tiny_trainer, write_hdf5
 
 pytest.importorskip("pooch")
 NAME, FILE = "walker2d-medium-replay-v2", "walker2d_medium_replay-v2.hdf5"
+MIRROR = d4rl.ADDRESSES[0]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        _, behaviour, name = self.path.split("/")
+        _, behaviour, *_, name = self.path.split("/")
         self.server.requests.append(behaviour)
         content = self.server.content
         if behaviour == "missing" or name != FILE:
             return self.send_error(404)
+        if len(self.server.requests) == 1 and behaviour == "busy":
+            return self.send_error(503)
+        if behaviour == "shaky":
+            behaviour = "cut" if len(self.server.requests) == 1 else "good"
         body = {"wrong": content[::-1], "page": b"<html>Try later</html>"}.get(behaviour, content)
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
@@ -50,6 +56,8 @@ def server(tmp_path, monkeypatch):
 
     server.offer = offer
     offer("good")
+    monkeypatch.setattr(d4rl, "HUB", f"http://127.0.0.1:{server.server_port}/missing")
+    monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setitem(
         d4rl.FILES, NAME, d4rl.File(len(content), hashlib.sha256(content).hexdigest())
     )
@@ -98,11 +106,34 @@ def test_a_bad_answer_is_never_cached_and_the_next_address_is_tried(behaviour, c
     assert len(load_dataset(f"d4rl:{NAME}").rewards) == 1800
 
 
+@pytest.mark.parametrize("behaviour", ["busy", "shaky"])
+def test_a_passing_fault_gets_another_try(behaviour, server):
+    server.offer(behaviour)
+    assert len(load_dataset(f"d4rl:{NAME}").rewards) == 1800
+    assert server.requests == [behaviour] * 2
+
+
+def test_a_tls_fault_is_named(server, monkeypatch):
+    monkeypatch.setattr(d4rl, "ADDRESSES", [d4rl.ADDRESSES[0].replace("http:", "https:")])
+    with pytest.raises(InputError, match=r"TLS failed: \[SSL"):
+        load_dataset(f"d4rl:{NAME}")
+
+
+def test_hf_endpoint_replaces_the_mirrors_host(server, monkeypatch):
+    assert MIRROR.startswith("{hub}/")  # so no real host is asked
+    monkeypatch.setenv("HF_ENDPOINT", d4rl.ADDRESSES[0])
+    monkeypatch.setattr(d4rl, "ADDRESSES", [MIRROR])
+    assert len(load_dataset(f"d4rl:{NAME}").rewards) == 1800
+    assert server.requests == ["good"]
+
+
 def test_with_no_network_the_error_says_which_file_to_put_where(server, tmp_path):
     server.shutdown()
     server.server_close()
     home = tmp_path / ".d4rl/datasets"
-    with pytest.raises(InputError, match=rf"(?s)Get {FILE}.*put it in {home}.*no connection"):
+    with pytest.raises(
+        InputError, match=rf"(?s)Get {FILE}.*put it in {home}.*no connection.*refused"
+    ):
         load_dataset(f"d4rl:{NAME}")
     home.mkdir(parents=True)
     (home / FILE).write_bytes(server.content)

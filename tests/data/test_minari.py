@@ -1,4 +1,5 @@
 import json
+import ssl
 import sys
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 from cdt_fast import load_dataset
 from cdt_fast.errors import InputError
+from cdt_fast.matching import task_of_policy
 from tests.data.formats import write_minari
 from tests.helpers import episodes, tiny_trainer
 
@@ -80,3 +82,52 @@ def test_an_absent_dataset_is_downloaded_or_the_error_says_where_it_goes(tmp_pat
     assert len(load_dataset("minari:a/b-v0").rewards) == 6
     with pytest.raises(InputError, match="an id looks like"):
         load_dataset("minari:../b-v0")
+
+
+@pytest.mark.parametrize(("scores", "expert"), [((0, 200), 200), ((None, None), 3234.3)])
+def test_a_sets_own_references_come_before_d4rls(scores, expert, tmp_path):
+    facts = {"env_spec": spec("Hopper-v4"), "ref_min_score": scores[0], "ref_max_score": scores[1]}
+    trainer = tiny_trainer(write_minari(tmp_path / "a", episodes([9], 11, 3), **facts))
+    saved = trainer.policy().contents
+    for task in (trainer.plan.task, *(task_of_policy("run", saved, x) for x in (None, "hopper"))):
+        assert task.normalized_score(expert) == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("data_format", "pattern", "keep"),
+    [
+        ("hdf5", "main_data.hdf5", None),
+        ("hdf5", "main_data.hdf5", 3000),
+        ("hdf5", "metadata.json", None),
+        ("hdf5", "metadata.json", 10),
+        ("arrow", "1/*.arrow", None),
+        ("parquet", "1/metadata.json", None),
+    ],
+)
+def test_a_download_cut_short_is_fetched_again_and_nothing_is_lost(
+    data_format, pattern, keep, tmp_path, monkeypatch
+):
+    def download(name):
+        return write_minari(tmp_path / name, episodes([3, 4]), data_format)
+
+    folder = download("a/b-v0")
+    assert len(load_dataset("minari:a/b-v0").rewards) == 7  # whole, so with no download
+    (file,) = folder.glob(f"data/{pattern}")
+    file.write_bytes(file.read_bytes()[:keep]) if keep else file.unlink()
+    (folder / "notes.txt").touch()
+    with pytest.raises(InputError, match=r"cut off or damaged.*no route"):
+        load_dataset("minari:a/b-v0")
+    assert (folder / "notes.txt").exists()
+
+    monkeypatch.setattr(minari, "download_dataset", download)
+    assert len(load_dataset("minari:a/b-v0").rewards) == 7
+    assert len(list(tmp_path.glob("a/.b-v0.damaged-*/notes.txt"))) == 1
+
+
+def test_a_tls_fault_is_named_through_the_errors_that_wrap_it(monkeypatch):
+    def download(name):
+        raise OSError("check your connection") from ssl.SSLError(1, "certificate has expired")
+
+    monkeypatch.setattr(minari, "download_dataset", download)
+    with pytest.raises(InputError, match="TLS failed: certificate has expired"):
+        load_dataset("minari:a/b-v0")

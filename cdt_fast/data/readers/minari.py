@@ -3,11 +3,17 @@
 import contextlib
 import json
 import re
+import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
+from filelock import FileLock
+
+from cdt_fast.data.causes import root_cause
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_episodes
 from cdt_fast.data.store import Chunk
@@ -18,25 +24,58 @@ METADATA = "metadata.json"
 
 
 def find(name: str, reporter: Reporter) -> Path:
-    """The folder of the dataset with this id, downloaded if it is not there."""
-    import minari
+    """The folder of the dataset with this id, downloaded if it is not there or not whole."""
     from minari.storage.datasets_root_dir import get_dataset_path
 
     if not re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name):
         raise InputError(f"minari:{name}: an id looks like minari:mujoco/walker2d/medium-v0.")
     folder = get_dataset_path(name)
-    if not folder.exists():
-        reporter.line(f"downloading minari:{name} to {folder}")
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                minari.download_dataset(name)
-        except Exception as error:  # each of Minari's remotes has errors of its own
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise InputError(
-                f"minari:{name} is not in {folder}, and could not be downloaded ({cause}). Check "
-                "the id, or copy the dataset's folder there."
-            ) from error
+    if not _is_whole(folder / "data"):
+        with FileLock(get_dataset_path() / ".cdt_fast.lock"):
+            if not _is_whole(folder / "data"):  # another process may have been fetching it
+                _download(name, folder, reporter)
     return folder
+
+
+def _is_whole(data: Path) -> bool:
+    """A download brings whole files, in any order. HDF5 also notices that it was cut off."""
+    try:
+        metadata = json.loads((data / METADATA).read_bytes())
+        if (ending := metadata.get("data_format", "hdf5")) == "hdf5":
+            h5py.File(data / "main_data.hdf5", locking=False).close()
+            return True
+        episodes = (data / str(i) for i in range(metadata["total_episodes"]))
+        return all((x / METADATA).is_file() and any(x.glob(f"*.{ending}")) for x in episodes)
+    except PermissionError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _download(name: str, folder: Path, reporter: Reporter) -> None:
+    """Minari skips a folder that exists. What is there may be the user's own, so it is kept."""
+    import minari
+
+    state, aside = "not", folder.with_name(f".{folder.name}.damaged-{time.time_ns()}")
+    if folder.exists():
+        state = "cut off or damaged"
+        reporter.line(f"{folder} is {state}; moving it to {aside.name}")
+        folder.rename(aside)
+    reporter.line(f"downloading minari:{name} to {folder}")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            minari.download_dataset(name)
+        if not _is_whole(folder / "data"):
+            raise FileNotFoundError("not all of its files came")
+    except Exception as error:  # each of Minari's remotes has errors of its own
+        raise InputError(
+            f"minari:{name} is {state} in {folder}, and could not be downloaded "
+            f"({root_cause(error)}). Check the id, or copy the dataset's folder there."
+        ) from error
+    finally:
+        if aside.exists() and not _is_whole(folder / "data"):
+            shutil.rmtree(folder, ignore_errors=True)
+            aside.rename(folder)
 
 
 def read(folder: Path, reading: Reading) -> Iterator[Chunk]:
