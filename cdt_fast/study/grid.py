@@ -92,11 +92,16 @@ class Run:
         parts = _slug(self.env), _slug(self.dataset), self.variant, threshold, f"seed{self.seed}"
         return "-".join(filter(None, parts))
 
+    @property
+    def is_builtin(self) -> bool:
+        return self.dataset.startswith("builtin:")
+
     def config(self, shared: TrainConfig) -> TrainConfig:
         return dataclasses.replace(
             shared,
             env=self.env,
             dataset=self.dataset,
+            dataset_steps=shared.dataset_steps if self.is_builtin else None,
             variant=self.variant,
             action_error_threshold=self.threshold,
             seed=self.seed,

@@ -40,6 +40,8 @@ def sweep(
 
     if not (out / manifest.NAME).exists():
         folder.check_unused(out, "Choose another --out; this is not a sweep's folder.")
+        if shared.dataset_steps and not any(run.is_builtin for run in runs):
+            raise InputError("--dataset-steps sizes built-in data, and this sweep has none.")
     with folder.locked(out), Interrupts() as interrupts, interrupts.at_once():
         plan = Manifest.load(out) if (out / manifest.NAME).exists() else Manifest(compared)
         plan.check_settings(out, compared)
