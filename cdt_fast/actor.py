@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdt_fast import graph
+from cdt_fast import graph, host
 from cdt_fast.model import Architecture, Role, Transformer, weight_shapes
 from cdt_fast.ops import tape
 from cdt_fast.ops.interface import Batch, Weight
@@ -16,6 +16,8 @@ Answer = tuple[np.ndarray, np.ndarray]  # actions [N, A], rewards [N]
 
 
 class Actor:
+    """For one caller at a time: recorded calls hold the addresses of its buffers."""
+
     def __init__(self, size: Architecture, weights: Mapping[str, Tensor], runtime: Runtime) -> None:
         def network(role: Role) -> Transformer:
             names = weight_shapes(size, role)
@@ -25,14 +27,9 @@ class Actor:
         self.size, self.runtime = size, runtime
         self.policy = network("policy")
         self.reward = network("reward") if "reward.head.bias" in weights else None
-        self._arguments = size, weights, runtime
         self._graph: tuple[Batch, Callable[[], None]] | None = None
         self._tape = tape.Tape()
         self._tape_inputs: list[np.ndarray] = []
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A copy starts afresh: recorded calls hold the addresses of this one's buffers."""
-        return Actor, self._arguments
 
     @torch.no_grad()
     def device_act(self, batch: Batch) -> None:
@@ -59,8 +56,19 @@ class Actor:
                     _head(hidden, weight.T, bias, out.view(len(hidden), -1), out is actions)
         return actions.cpu().numpy(), rewards.cpu().numpy()
 
+    @torch.no_grad()
+    def reward_features(self, batch: Batch) -> Tensor:
+        """What the reward model's head reads, for every step of logged windows: [B, K, W]."""
+        assert self.reward is not None
+        with self.runtime.active():
+            batch = Batch(*(field.to(self.runtime.device) for field in batch))
+            return self.reward(batch, (batch.actions,)).cpu()
+
     def __call__(self, windows: list[np.ndarray]) -> Answer:
         """`windows` has the fields of a `Batch` with no padding."""
+        if host.has_foreign_modes():
+            with host.own_modes():
+                return self(windows)
         if self.runtime.taped:
             return self._from_tape(windows)
         batch = Batch(*map(torch.from_numpy, windows))

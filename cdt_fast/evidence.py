@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,13 @@ class Evidence:
     estimates: dict[str, np.ndarray]  # of those returns, by who made them
 
 
+class Windows(NamedTuple):
+    batch: Batch
+    owners: np.ndarray  # [B], indices into the episodes that were asked for
+    rows: np.ndarray  # [B, K], of the data
+    real: np.ndarray  # [B, K]; the rest is padding
+
+
 def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Evidence:
     """Each held-out step counts once, in windows laid end to end and fed the logged history.
 
@@ -36,12 +43,9 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
     mean_action, mean_reward = _training_means(data, scaling, episodes)
 
     sums, estimates = np.zeros(5), np.zeros(len(episodes))
-    for owners, rows, real, first_steps in _windows(starts, episodes, contents.size.context):
-        fields = [_scaled(data, scaling, name, rows) for name in STEP_ARRAYS]
-        integers = (x.astype(np.int32) for x in (first_steps, real.sum(1)))
-        actions, rewards = actor.predict(Batch(*map(torch.from_numpy, (*fields, *integers))))
-
-        logged, earned = fields[2], data.rewards[rows].astype(np.float64)
+    for batch, owners, rows, real in logged_windows(contents, data, episodes):
+        actions, rewards = actor.predict(batch)
+        logged, earned = batch.actions.numpy(), data.rewards[rows].astype(np.float64)
         begins = (rows == starts[episodes[owners], None])[..., None]
         previous = np.where(begins, mean_action, _scaled(data, scaling, "actions", rows - 1))
         rewards = scaling.user_rewards(rewards.astype(np.float64))
@@ -77,19 +81,27 @@ def describe_evidence(metrics: dict[str, Any]) -> str:
     return text.format(**metrics)
 
 
-def _windows(
-    starts: np.ndarray, episodes: np.ndarray, context: int
-) -> Iterator[tuple[np.ndarray, ...]]:
-    """Batches of: the index in `episodes` [B], rows [B, K], which are real [B, K], first steps."""
-    counts = -(-(starts[episodes + 1] - starts[episodes]) // context)
-    owners = np.repeat(np.arange(len(episodes)), counts)
-    first_steps = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * context
+def logged_windows(
+    contents: PolicyFile, data: Dataset, episodes: np.ndarray, most_steps: int | None = None
+) -> Iterator[Windows]:
+    """Windows laid end to end over these episodes: all, or a fixed sample of about `most_steps`."""
+    starts, context = np.asarray(data.episode_starts), contents.size.context
+    lengths = starts[episodes + 1] - starts[episodes]
+    counts = -(-lengths // context)
+    ends, chosen = np.cumsum(counts), np.arange(counts.sum())
+    if most_steps is not None and most_steps < lengths.sum():
+        count = -(-len(chosen) * most_steps // lengths.sum())
+        chosen = np.sort(np.random.default_rng(0).choice(len(chosen), count, replace=False))
     size = max(TOKENS_A_BATCH // (3 * context), 1)
-    for i in range(0, len(owners), size):
-        own, first = owners[i : i + size], first_steps[i : i + size]
-        rows = (starts[episodes[own]] + first)[:, None] + np.arange(context)
-        ends = starts[episodes[own] + 1, None]
-        yield own, np.minimum(rows, ends - 1), rows < ends, first
+    for part in np.split(chosen, range(size, len(chosen), size)):
+        owners = np.searchsorted(ends, part, "right")
+        first_steps = (part - (ends - counts)[owners]) * context
+        steps = first_steps[:, None] + np.arange(context)
+        last = lengths[owners, None] - 1
+        rows, real = starts[episodes[owners], None] + np.minimum(steps, last), steps <= last
+        fields = [_scaled(data, contents.scaling, name, rows) for name in STEP_ARRAYS]
+        fields += [x.astype(np.int32) for x in (first_steps, real.sum(1))]
+        yield Windows(Batch(*map(torch.from_numpy, fields)), owners, rows, real)
 
 
 def _scaled(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:

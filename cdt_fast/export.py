@@ -1,8 +1,9 @@
 """`Policy.act` as one ONNX graph: scalers, both networks, and the history as explicit state.
 
 The state is one float64 vector, all zeros at an episode's start: the step count, the reward earned
-so far, and the window's scaled rows of (return-to-go, observation, action). The window is padded on
-the right until it is full, as in training, so every shape is fixed.
+so far, the window's scaled rows of (return-to-go, observation, action), and the reward earned
+before this lap. The window is padded on the right until it is full, as in training, so every shape
+is fixed.
 """
 
 import itertools
@@ -58,7 +59,7 @@ def export_onnx(contents: PolicyFile, path: Path) -> None:
 
 def _model(contents: PolicyFile) -> onnx.ModelProto:
     g, size, is_dt = _Graph(), contents.size, contents.variant == "dt"
-    state_size = 2 + size.context * (1 + size.observation_dim + size.action_dim)
+    state_size = 3 + size.context * (1 + size.observation_dim + size.action_dim)
     _step(g, contents, state_size)
 
     def single(name: str, *shape: int) -> onnx.ValueInfoProto:
@@ -87,6 +88,9 @@ def _model(contents: PolicyFile) -> onnx.ModelProto:
         "target_return": contents.target_return,
         "observation_fields": contents.observation_fields,
         "action_fields": contents.action_fields,
+        "lap_steps": contents.lap_steps,
+        "steps_trained": contents.steps_trained,
+        "steps_planned": contents.steps_planned,
     }
     helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
     onnx.checker.check_model(model)
@@ -101,17 +105,19 @@ def _step(g: _Graph, contents: PolicyFile, state_size: int) -> None:
     if contents.variant == "dt":
         has_acted = g("Greater", step, np.int64(0))
         earned = g("Add", earned, g.double(g("Where", has_acted, "last_reward", np.float32(0))))
+    step = g("Mod", step, np.int64(contents.lap_steps))
+    banked = g("Where", g("Equal", step, np.int64(0)), earned, g.cut("state", -1, state_size))
 
     # Once the window is full it slides by a row, and the new step takes the last one.
     places = np.arange(context, dtype=np.int64)
     slide = g("Cast", g("GreaterOrEqual", step, np.int64(context)), to=TensorProto.INT64)
-    window = g.reshape(g.single(g.cut("state", 2, state_size)), context, -1)
+    window = g.reshape(g.single(g.cut("state", 2, -1)), context, -1)
     window = g("Gather", window, g("Min", g("Add", places, slide), np.int64(context - 1)))
     now = g("Min", step, np.int64(context - 1))
     is_now = g("Equal", places[:, None], now)
     times = g("Min", g("Add", places, g("Sub", step, now)), np.int64(size.time_steps - 1))
 
-    remaining = g("Sub", g.double("target_return"), earned)
+    remaining = g("Sub", g.double("target_return"), g("Sub", earned, banked))
     seen = [
         g.single(g("Mul", remaining, return_factor.astype(np.float64))),
         g("Mul", g("Sub", "observation", shift), factor),
@@ -128,7 +134,7 @@ def _step(g: _Graph, contents: PolicyFile, state_size: int) -> None:
     if contents.variant != "dt":
         reward = g("Mul", _network(g, contents, "reward", window, times, now), scaling.reward_std)
         earned = g("Add", earned, g.double(g("Add", scaling.reward_mean, reward)))
-    parts = g("Add", count, np.float64(1)), earned, g.double(g.reshape(window, -1))
+    parts = g("Add", count, np.float64(1)), earned, g.double(g.reshape(window, -1)), banked
     state = g("Concat", *parts, axis=0)
 
     # A graph cannot raise. It answers a NaN or an overflow with NaN actions and the state it got.

@@ -3,9 +3,11 @@
 import dataclasses
 import importlib.metadata
 import platform
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cdt_fast import resuming
 from cdt_fast.config import TrainConfig, resolve_settings
 from cdt_fast.data.holdout import default_share, held_out_episodes
 from cdt_fast.data.sources import load_dataset, source_id, source_name
@@ -15,7 +17,6 @@ from cdt_fast.envs.tasks import task_from_flag
 from cdt_fast.fields import describe_fields
 from cdt_fast.matching import match_task
 from cdt_fast.model import Architecture
-from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.reporter import Reporter
 from cdt_fast.units import fit_units
 
@@ -37,12 +38,19 @@ def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
 
 
 class Plan:
-    def __init__(self, config: TrainConfig, reporter: Reporter, data: Dataset | None) -> None:
-        """Checks the settings first, since the data may take minutes to record."""
-        self.config = config
-        self.runtime = choose_runtime(
-            config.device, config.backend, config.precision, config.matmul
-        )
+    def __init__(
+        self,
+        config: TrainConfig,
+        reporter: Reporter,
+        data: Dataset | None,
+        saved: Mapping[str, Any],
+    ) -> None:
+        """Checks the settings first, since the data may take minutes to record.
+
+        `saved` has the choices of the run that this one resumes, if any.
+        """
+        self.config = config = resuming.kept_settings(config, saved)
+        self.runtime = resuming.run_runtime(config, saved)
         named = None if config.env is None else task_from_flag(config.env)
         self.preset: str = config.preset
         if self.preset == "auto":
@@ -55,6 +63,7 @@ class Plan:
         reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
         data = data or load_data(config, reporter)
         task, self._task_notes = match_task(config.env, named, data)
+        self._task_notes += resuming.departures(self.runtime, saved)
         self.task, self.env_id = task, None if task is None else task.env_id
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
         self.holdout = config.holdout
@@ -82,6 +91,16 @@ class Plan:
         recipe = {name: x for name, x in vars(self.settings).items() if name not in CADENCES}
         extra = {"env": self.env_id, "target_return": self.target_return, "holdout": self.holdout}
         return recipe | extra | {"fingerprint": self.data.fingerprint}
+
+    def setup(self) -> dict[str, Any]:
+        """What the machine decided, and a resumed run must not decide again."""
+        return {"preset": self.preset} | resuming.arithmetic(self.runtime)
+
+    @property
+    def unbiased_books(self) -> bool:
+        """On its own tasks the paper lowers the return-to-go by the conservative estimate."""
+        is_papers = self.task is not None and self.task.target_return is not None
+        return self.settings.variant in ("cdt", "dt-cr") and not is_papers
 
     def provenance(self) -> dict[str, Any]:
         """What the run used."""

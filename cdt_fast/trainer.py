@@ -1,12 +1,12 @@
 """The loop: step, log, evaluate, save."""
 
-import dataclasses
 import math
 import shlex
 import time
 from pathlib import Path
 from typing import Any
 
+from cdt_fast import host, resuming
 from cdt_fast.config import TrainConfig
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import Engine
@@ -17,17 +17,16 @@ from cdt_fast.interrupts import Interrupted, Interrupts
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.plan import Plan, package_versions
 from cdt_fast.policy import Policy
+from cdt_fast.readout import with_unbiased_rewards
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder, policy_file
 from cdt_fast.runs.plots import plot_curves, plot_estimates
 from cdt_fast.runs.summary import summarize
 from cdt_fast.selfcheck import self_check
 
-# Their defaults differ between releases, and a stored run must go on as it began.
-KEPT_ON_RESUME = ("holdout", "alpha_min")
-
 
 class Trainer:
+    @host.own_modes()
     def __init__(
         self, config: TrainConfig, reporter: Reporter = SILENT, data: Dataset | None = None
     ) -> None:
@@ -36,16 +35,16 @@ class Trainer:
         self.out = None if config.out is None else Path(config.out).expanduser()
         if self.out is not None:
             (folder.check_resumable if config.resume else folder.check_unused)(self.out)
-            if config.resume:
-                saved = folder.saved_recipe(self.out)
-                unset = [name for name in KEPT_ON_RESUME if getattr(config, name) is None]
-                config = dataclasses.replace(config, **{x: saved[x] for x in unset if x in saved})
-
-        self.plan = plan = Plan(config, reporter, data)
+        saved = folder.saved_choices(self.out) if self.out and config.resume else {}
+        # Sums are split by thread, so a resumed run keeps its count.
+        self._threads = None if resuming.moves(config, saved) else saved.get("threads")
+        with host.own_modes(self._threads):
+            self.plan = plan = Plan(config, reporter, data, saved)
         self.runtime, self.settings = plan.runtime, plan.settings
         # The interpreter would take hours over an evaluation.
         self._acting = choose_runtime("cpu") if self.runtime.interpreted else self.runtime
         self._evidence: Evidence | None = None
+        self._refitted: policy_file.PolicyFile | None = None
         for note in plan.notes():
             reporter.line(note)
         with self.runtime.active():
@@ -60,23 +59,33 @@ class Trainer:
 
     def step(self) -> None:
         """One step of Algorithm 1, sampling included. On a GPU it is queued, not awaited."""
-        with self.runtime.active():
+        with host.own_modes(self._threads), self.runtime.active():
             self.engine.step()
 
-    def metrics(self) -> dict[str, float]:
-        """Mean losses since the last call, and α. Raises TrainingError if one is not finite."""
-        metrics = self.engine.learner.take_metrics()
+    def metrics(self, keep: bool = False) -> dict[str, float]:
+        """Mean losses since the last call, and α. Raises TrainingError if one is not finite.
+
+        With `keep`, this call does not count as the last.
+        """
+        learner = self.engine.learner
+        totals, metrics = learner.totals.clone(), learner.take_metrics()
+        if keep:
+            learner.totals.copy_(totals)
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} became {value}")
         return metrics
 
     def policy(self, reward_source: str | None = None) -> Policy:
-        """A policy on the live weights: it improves as training goes on."""
+        """A policy on a copy of the weights as they are now."""
         return Policy(self._policy_file(), self._acting, reward_source)
 
     def fit(self) -> dict[str, Any]:
         """Train to the last step, write the run's folder, and return its summary."""
+        with host.own_modes(self._threads):
+            return self._fit()
+
+    def _fit(self) -> dict[str, Any]:
         plan, engine, settings = self.plan, self.engine, self.settings
         if self.out is None:
             self.out = folder.new_folder(plan.name)
@@ -111,7 +120,7 @@ class Trainer:
         return summary
 
     def _train(self, run: folder.RunFolder, interrupts: Interrupts) -> None:
-        settings, policy = self.settings, self.policy()
+        settings = self.settings
         since, started = self.engine.steps_done, time.perf_counter()
         # A run that was stopped in an evaluation still owes that step's row.
         owed = since > (run.rows[-1]["step"] if run.rows else 0)
@@ -130,8 +139,9 @@ class Trainer:
             rate = (step - since) / (time.perf_counter() - started)  # `item` awaited the device
             scores = {}
             if evaluates:
+                self.metrics(keep=True)  # a run that diverged must say so, not fail as it acts
                 with interrupts.at_once():
-                    scores = self._evaluate(policy)
+                    scores = self._evaluate()
             rates = {
                 "steps_per_second": rate or None,
                 "learning_rate": settings.learning_rate * factor,
@@ -141,8 +151,9 @@ class Trainer:
                 self._save(run)
             since, started = step, time.perf_counter()
 
-    def _evaluate(self, policy: Policy) -> folder.Row:
+    def _evaluate(self) -> folder.Row:
         self._check_weights()
+        policy = self.policy()
         plan, settings, scores = self.plan, self.settings, {}
         if plan.task is not None and plan.simulator is not None:
             interim = self.engine.steps_done < settings.steps and settings.interim_episodes
@@ -156,7 +167,7 @@ class Trainer:
 
     def _save(self, run: folder.RunFolder) -> None:
         self._check_weights()
-        run.save_checkpoint(self.engine.learner.state(), self.plan.recipe())
+        run.save_checkpoint(self.engine.learner.state(), self.plan.recipe(), self.plan.setup())
         if self.engine.steps_done:  # an untrained policy must not pass for a result
             policy_file.save_policy_file(run.path / policy_file.NAME, self._policy_file())
 
@@ -173,13 +184,23 @@ class Trainer:
         )
 
     def _policy_file(self) -> policy_file.PolicyFile:
-        plan, weights = self.plan, self.engine.learner.weights()
+        plan, done = self.plan, self.engine.steps_done
+        weights = {name: x.clone() for name, x in self.engine.learner.weights().items()}
         facts = self.settings.variant, plan.env_id, plan.target_return
         fields = plan.data.fields("observation"), plan.data.fields("action")
         of_task = (plan.task.horizon, plan.task.reference_returns) if plan.task else (0, None)
-        return policy_file.PolicyFile(
-            *facts, plan.size, plan.units.scaling, weights, *fields, *of_task
+        counts = plan.data.describe()["length_max"], done, self.settings.steps
+        contents = policy_file.PolicyFile(
+            *facts, plan.size, plan.units.scaling, weights, *fields, *of_task, *counts
         )
+        if not (plan.unbiased_books and done):
+            return contents
+        if self._refitted is None or self._refitted.steps_trained != done:
+            with host.own_modes(self._threads):
+                self._refitted = with_unbiased_rewards(
+                    contents, plan.data, self.settings, self._acting
+                )
+        return self._refitted
 
     def _plot(self, run: folder.RunFolder, data_return: float) -> None:
         plan, levels = self.plan, {"Return": ("data's mean", data_return)}

@@ -6,9 +6,9 @@ import numpy as np
 
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.tasks import Task
+from cdt_fast.runs.policy_file import MAX_TIME_STEPS
 from cdt_fast.scaling import Scaling
 
-MAX_TIME_STEPS = 4_096
 PAPER_THRESHOLD, PAPER_ACTION_DIM = 0.38, 6
 PAPER_RETURN_SCALE = 1_000.0
 

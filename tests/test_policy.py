@@ -33,7 +33,7 @@ def shaken(logs, **changes):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_acting_is_the_oracles_networks_on_a_sliding_window(backend, tmp_path, monkeypatch):
-    arrays = episodes([6, 5])  # so that the episode below outlasts the time table
+    arrays = episodes([12, 5])
     arrays["observations"] = 7 + 3 * arrays["observations"]
     arrays["actions"] = 10 + 4 * arrays["actions"]
     trainer = shaken(write_hdf5(tmp_path / "logs.hdf5", arrays))

@@ -61,12 +61,15 @@ def run(options: Options) -> None:
 
     simulator, runtime = simulator_name(task), policy.runtime.describe()
     say(f"{runtime} | {task.env_id} with {simulator} | reward source {policy.reward_source}")
+    if note := policy.contents.training_note():
+        say(note)
     results = []
     for target in targets:
         results.append(evaluate(policy, task, episodes, seed, target))
         say(f"target return {target:.6g}, {episodes} episodes: {describe_scores(results[-1])}")
     facts = {"env": task.env_id, "simulator": simulator, "runtime": runtime, "episodes": episodes}
     facts |= {"reward_source": policy.reward_source, **results[0], "targets": results}
+    facts |= {"steps_trained": policy.steps_trained, "steps_planned": policy.steps_planned}
     if plot:
         plot_targets(plot, results, f"{task.env_id}, reward source {policy.reward_source}")
         facts["plot"] = str(plot)

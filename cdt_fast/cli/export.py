@@ -24,6 +24,8 @@ def run(options: Options) -> None:
     out = output_path("--out", options.out, ".onnx")
     export_onnx(contents, out)
 
+    if note := contents.training_note():
+        print(note)
     print(f"Wrote {out}, a {contents.variant} policy. To act:\n")
     reward = '"last_reward": np.float32([reward]), ' if contents.variant == "dt" else ""
     print(

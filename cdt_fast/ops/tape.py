@@ -41,7 +41,7 @@ class Tape:
         # Powers of two, so that near sizes share blocks. Pages that are never touched cost nothing.
         size = 1 << (count - 1).bit_length()
         spare = self._spare[size]
-        block = spare.pop() if spare else torch.empty(size, dtype=torch.float32)
+        block = spare.pop() if spare else _floats(size)
         self._blocks[block.data_ptr()] = block
         lease = block.numpy()[:count]  # lives as long as any view of the tensor below
         weakref.finalize(lease, spare.append, block).atexit = False
@@ -55,6 +55,11 @@ class Tape:
         if block is None:
             return x.detach()
         return block.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _floats(*shape: int) -> Tensor:
+    """Kernels take its address, so the caller's default type and device must not apply."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 class _State(threading.local):
@@ -73,7 +78,7 @@ def capture(function: Callable[[], None]) -> Callable[[], None]:
 
 def empty(*shape: int) -> Tensor:
     tape = _state.tape
-    return torch.empty(shape, dtype=torch.float32) if tape is None else tape._empty(shape)
+    return _floats(*shape) if tape is None else tape._empty(shape)
 
 
 def run(function: Callable[..., Any], *args: Any) -> None:

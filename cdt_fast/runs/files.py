@@ -1,6 +1,7 @@
 """Atomic writes, and versioned safetensors files, which hold no code."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from cdt_fast.errors import InputError
@@ -41,11 +43,25 @@ def save_tensors(
     path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]
 ) -> None:
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-    metadata = {"cdt_fast": json.dumps({"kind": kind, "version": version, **header})}
+    header = {"kind": kind, "version": version, **header}
+    metadata = {"cdt_fast": json.dumps(header | {"sha256": _digest(copies, header)})}
     write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
+def load_header(path: Path, kind: str, version: int) -> dict[str, Any]:
+    with _opened(path, kind, version) as (_, header):
+        return header
+
+
 def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _opened(path, kind, version) as (file, header):
+        names = file.keys()
+        # Copies: the file may be mapped, and must not change under a policy that is running.
+        return {name: file.get_tensor(name).clone() for name in names}, header
+
+
+@contextlib.contextmanager
+def _opened(path: Path, kind: str, version: int) -> Iterator[tuple[Any, dict[str, Any]]]:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     try:
@@ -58,11 +74,26 @@ def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
                     f"{path}: this {kind} has format version {header.get('version')}, and this "
                     f"release reads version {version}. Upgrade cdt_fast."
                 )
-            names = file.keys()
-            # Copies: the file may be mapped, and must not change under a policy that is running.
-            return {name: file.get_tensor(name).clone() for name in names}, header
+            yield file, header
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path}: this is not a whole safetensors file ({error}).") from error
+
+
+def _digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+    facts = {name: x for name, x in header.items() if name != "sha256"}
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def check_sum(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    """The format leaves the checksum optional."""
+    if "sha256" in header and header["sha256"] != _digest(tensors, header):
+        raise InputError(
+            f"{path}: damaged; its contents do not match its checksum. Restore it from a copy."
+        )
 
 
 def check_shapes(

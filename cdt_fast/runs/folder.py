@@ -14,7 +14,15 @@ from torch import Tensor
 from cdt_fast.config import flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.board import Board
-from cdt_fast.runs.files import check_shapes, load_tensors, naming, save_tensors, write_atomically
+from cdt_fast.runs.files import (
+    check_shapes,
+    check_sum,
+    load_header,
+    load_tensors,
+    naming,
+    save_tensors,
+    write_atomically,
+)
 
 VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -40,11 +48,23 @@ def check_resumable(path: Path) -> None:
         check_unused(path, f"It has no {CHECKPOINT} to resume from.")
 
 
-def saved_recipe(path: Path) -> dict[str, Any]:
-    """What the run in this folder was started with, if it has a checkpoint."""
+def saved_choices(path: Path) -> dict[str, Any]:
+    """The recipe and the set-up of the run in this folder, if it has a checkpoint."""
     if not (path / CHECKPOINT).is_file():
         return {}
-    return _recipe(load_tensors(path / CHECKPOINT, "checkpoint", VERSION)[1])
+    header = load_header(path / CHECKPOINT, "checkpoint", VERSION)
+    return _recipe(header) | (header.get("setup") or _setup_from_config(path / "config.json"))
+
+
+def _setup_from_config(path: Path) -> dict[str, Any]:
+    """For a checkpoint without one. A run that was killed as it began has no config.json either."""
+    config = read_json(path) if path.exists() else {}
+    setup = {
+        name: config.get(name) for name in ("preset", "backend", "precision", "matmul", "simd")
+    }
+    threads = re.search(r"(\d+) threads", config.get("runtime", ""))
+    setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}
+    return setup if config else {}
 
 
 def _recipe(header: dict[str, Any]) -> dict[str, Any]:
@@ -117,9 +137,11 @@ class RunFolder:
             self._board = self._board or Board(path)
             self._board.add(new)
 
-    def save_checkpoint(self, state: Mapping[str, Tensor], recipe: Mapping[str, Any]) -> None:
-        """`recipe` is all that decides the weights; a resumed run must have the same."""
-        header = {"recipe": recipe, "rows": len(self.rows)}
+    def save_checkpoint(
+        self, state: Mapping[str, Tensor], recipe: Mapping[str, Any], setup: Mapping[str, Any]
+    ) -> None:
+        """A resumed run must have the same `recipe`, and takes over the `setup`."""
+        header = {"recipe": recipe, "setup": setup, "rows": len(self.rows)}
         save_tensors(self.path / CHECKPOINT, "checkpoint", VERSION, state, header)
 
     def load_checkpoint(
@@ -128,6 +150,7 @@ class RunFolder:
         """Also drops the metrics logged after the checkpoint, since those steps are run again."""
         path = self.path / CHECKPOINT
         state, header = load_tensors(path, "checkpoint", VERSION)
+        check_sum(path, state, header)
         saved = _recipe(header)
         if saved.get("fingerprint") != recipe["fingerprint"]:
             raise InputError(f"{path}: this run was trained on other data.")

@@ -13,12 +13,14 @@ from cdt_fast.config import Variant, within_limits
 from cdt_fast.errors import InputError
 from cdt_fast.fields import Fields
 from cdt_fast.model import Architecture, roles, weight_shapes
-from cdt_fast.runs.files import check_shapes, load_tensors, save_tensors
+from cdt_fast.runs.files import check_shapes, check_sum, load_tensors, save_tensors
 from cdt_fast.scaling import Scaling
 
 NAME = "policy.safetensors"
 VERSION = 1
-OPTIONAL = ("observation_fields", "action_fields", "horizon", "reference_returns")
+COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
+OPTIONAL = ("observation_fields", "action_fields", "reference_returns", *COUNTS)
+MAX_TIME_STEPS = 4_096
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,28 @@ class PolicyFile:
     action_fields: Fields = ()
     horizon: int = 0  # these two are the task's as the run had it, which the dataset may decide
     reference_returns: tuple[float, float] | None = None
+    longest_episode: int = 0  # this and the rest are 0 in files that did not record them
+    steps_trained: int = 0
+    steps_planned: int = 0
+
+    @property
+    def lap_steps(self) -> int:
+        """How long the networks know an episode to last."""
+        longest = self.longest_episode
+        if not longest and self.size.time_steps == MAX_TIME_STEPS:
+            # The table was cut short. This many mean rewards make up the data's largest return.
+            scale, mean = self.scaling.return_scale.item(), self.scaling.reward_mean.item()
+            longest = round(min(scale / max(abs(mean), 1e-30), 2**31))
+        return max(longest, self.size.time_steps)
+
+    def training_note(self) -> str:
+        """Empty if its run went to the end."""
+        if self.steps_trained >= self.steps_planned:
+            return ""
+        return (
+            f"This policy is from step {self.steps_trained:,} of {self.steps_planned:,}: its run "
+            "has not finished. `train --resume` continues it."
+        )
 
 
 def save_policy_file(path: Path, contents: PolicyFile) -> None:
@@ -67,21 +91,24 @@ def load_policy_file(path: Path) -> PolicyFile:
         if variant not in typing.get_args(Variant) or not isinstance(env, str | None):
             raise ValueError("the variant or task is unknown")
         optional = _optional_facts(header, size)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: its header is damaged ({error}).") from error
 
     scaling_shapes = Scaling.shapes(size.observation_dim, size.action_dim)
     shapes = {f"scaling.{name}": shape for name, shape in scaling_shapes.items()}
     for role in roles(variant):
         shapes |= {f"{role}.{name}": shape for name, shape in weight_shapes(size, role).items()}
-    tensors = {name: tensor.float() for name, tensor in tensors.items()}
+    stored, tensors = tensors, {name: tensor.float() for name, tensor in tensors.items()}
     check_shapes(path, tensors, shapes)
+    check_sum(path, stored, header)
     scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
     return PolicyFile(variant, env, target, size, scaling, tensors, **optional)
 
 
 def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any]:
-    facts: dict[str, Any] = {"horizon": max(int(header.get("horizon", 0)), 0)}
+    facts: dict[str, Any] = {name: int(header.get(name, 0)) for name in COUNTS}
+    if not all(0 <= count <= 2**62 for count in facts.values()):
+        raise ValueError("a count is out of range")
     for role in ("observation", "action"):
         fields = tuple((str(name), int(width)) for name, width in header.get(f"{role}_fields", ()))
         if fields and sum(width for _, width in fields) != getattr(size, f"{role}_dim"):
