@@ -62,7 +62,9 @@ class Plan:
         source = source_name(config.dataset, named.name if named else None)
         reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
         data = data or load_data(config, reporter)
-        task, self._task_notes = match_task(config.env, named, data)
+        # A run that began with no task goes on with none, though its data may name one by now.
+        taskless = bool(saved) and saved.get("env") is None and config.env is None
+        task, self._task_notes = (None, []) if taskless else match_task(config.env, named, data)
         self._task_notes += resuming.departures(self.runtime, saved)
         self.task, self.env_id = task, None if task is None else task.env_id
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
@@ -130,7 +132,7 @@ class Plan:
         for role in ("observation", "action"):
             if fields := self.data.fields(role):
                 notes.append(f"{role}s, {describe_fields(fields, facts[f'{role}_dim'])}")
-        notes += self._task_notes
+        notes += self.data.remarks() + self._task_notes
         if self.data.held_out:
             notes.append(
                 f"{len(self.data.held_out):,} episode(s) are held out of training, to test it"

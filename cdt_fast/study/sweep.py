@@ -77,7 +77,7 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
         return
     try:
         folder.check_resumable(path)
-        folder.saved_recipe(path)
+        folder.saved_choices(path)
         if (path / RESULT).exists() and (metrics := path / "metrics.jsonl").exists():
             folder.parse_metrics(metrics, metrics.read_bytes().splitlines())
     except InputError:
