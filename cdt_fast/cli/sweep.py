@@ -40,7 +40,7 @@ def run(options: Options) -> None:
         raise InputError("sweep needs --out, the folder for its runs.")
     out, runs = Path(options.train.out).expanduser(), list_runs(options.grid, options.train)
     asked = None if options.threads is None else within_limits("threads", options.threads)
-    shared, threads, simd = keep_arithmetic(out, options.train, asked)
+    shared, threads, simd = arithmetic = keep_arithmetic(out, options.train, asked)
     with contextlib.ExitStack() as stack:
         executor: Executor
         if options.ray is None:
@@ -52,7 +52,7 @@ def run(options: Options) -> None:
             if options.workers is not None:
                 raise InputError("--workers is for this machine. Ray goes by its own resources.")
             share = within_limits("gpus_per_run", options.gpus_per_run, whole=False)
-            cluster = connect(options.ray, shared, threads, share, options.wait_for_nodes)
+            cluster = connect(options.ray, arithmetic, share, options.wait_for_nodes)
             executor = stack.enter_context(cluster)
         reporter = stack.enter_context(ConsoleReporter())
         failures = sweep(runs, shared, out, executor, reporter, options.grid.targets())

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from cdt_fast.config import TrainConfig
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.interrupts import Interrupted
 from cdt_fast.runs.files import write_atomically
 from cdt_fast.runs.folder import CHECKPOINT
+from cdt_fast.study.arithmetic import Arithmetic
 from cdt_fast.study.executor import Ended, Event, Job, Stalled
 from cdt_fast.study.job import Order, run_job
 from cdt_fast.study.manifest import RESULT
@@ -34,9 +34,9 @@ Files = dict[str, bytes]
 
 @contextlib.contextmanager
 def connect(
-    address: str, shared: TrainConfig, threads: int, gpus: float, wait_for_nodes: bool = False
+    address: str, arithmetic: Arithmetic, gpus: float, wait_for_nodes: bool = False
 ) -> Iterator["RayExecutor"]:
-    if shared.device not in ("auto", "cpu", "cuda"):
+    if arithmetic.shared.device not in ("auto", "cpu", "cuda"):
         raise InputError("with --ray, --device must be auto, cpu or cuda: Ray assigns the GPUs.")
     try:
         # Ray would retry a wrong address for many minutes, deaf to Ctrl-C.
@@ -48,15 +48,14 @@ def connect(
             f"--ray {address}: cannot connect to a cluster there ({error})."
         ) from error
     try:
-        yield RayExecutor(shared, threads, gpus, wait_for_nodes)
+        yield RayExecutor(arithmetic, gpus, wait_for_nodes)
     finally:
         ray.shutdown()
 
 
 class RayExecutor:
-    def __init__(
-        self, shared: TrainConfig, threads: int, gpus: float, wait_for_nodes: bool
-    ) -> None:
+    def __init__(self, arithmetic: Arithmetic, gpus: float, wait_for_nodes: bool) -> None:
+        shared, threads, self._simd = arithmetic
         resources = ray.cluster_resources()
         prefers_gpu = shared.device == "auto" and shared.backend != "cpu"
         self.on_gpu = shared.device == "cuda" or (prefers_gpu and resources.get("GPU", 0) > 0)
@@ -92,7 +91,7 @@ class RayExecutor:
                 )
                 order = job.order._replace(config=config, out=Path(job.order.out.name))
                 arguments = order, self._threads, stored[id(job.data)], _pack(job.order.out)
-                pending[self._task.remote(*arguments)] = job
+                pending[self._task.remote(*arguments, self._simd)] = job
             fits = True
             while pending:
                 fitted, fits = fits, self._most_cpus() >= self._threads
@@ -127,8 +126,10 @@ def _collect(reference: Any, out: Path) -> str | None:
 
 
 def _run_remotely(
-    order: Order, threads: int, data: Dataset, files: Files
+    order: Order, threads: int, data: Dataset, files: Files, simd: str | None = None
 ) -> tuple[str | None, Files]:
+    if simd:
+        os.environ["CDT_FAST_SIMD"] = simd
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         _unpack(files, order.out)
         try:

@@ -108,3 +108,12 @@ def test_a_run_with_a_damaged_file_is_missing_until_it_is_done_again(cli, logs, 
     assert status == 0 and "skipping 1 finished" in out, err
     assert out.count("begins again") == len(list(tmp_path.glob("s/*.damaged-*/config.json"))) == 2
     assert json.loads(cli("report s --json")[1])["cells"] == before
+
+
+def test_dataset_steps_sizes_a_sweeps_built_in_data_alone(cli, logs, tmp_path):
+    pytest.importorskip("gymnasium")
+    line = f"{LINE} --dataset-steps 100 --eval-episodes 0"
+    assert "this sweep has none" in cli(line)[2]
+    assert cli(line.replace("logs.hdf5", "builtin:dosing logs.hdf5"))[0] == 0
+    assert [x["dataset_steps"] for x in configs(tmp_path / "s")] == [100, 63]
+    assert cli(line)[0] == 0  # a folder that has the setting goes on with it
