@@ -22,6 +22,7 @@ def analyse(results: Results) -> Record:
         "missing": results.missing,
         "runtimes": sorted({result.summary["runtime"] for result in finished}),
         "simulators": sorted({result.summary["simulator"] or "" for result in finished} - {""}),
+        "releases": sorted({result.release for result in finished if result.release}),
         "cpu_seconds": sum(result.extras.get("cpu_seconds", 0) for result in finished),
         "cells": [
             _cell(results, row, column)

@@ -1,13 +1,14 @@
 """How a sweep's runs compute. It decides their weights' last bits, so later runs keep to it."""
 
+import contextlib
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import read_json
+from cdt_fast.resuming import CHOICES
+from cdt_fast.runs import folder
 from cdt_fast.study import manifest
 
 
@@ -22,7 +23,7 @@ def keep_arithmetic(out: Path, shared: TrainConfig, threads: int | None) -> Arit
     used = _used(out)
     if used is None:
         return Arithmetic(shared, threads or 1)
-    kept = {x: used[x] for x in ("device", "backend", "precision", "matmul", "threads") if used[x]}
+    kept = {x: used[x] for x in (*CHOICES, "threads") if used[x]}
     given = {name: getattr(shared, name, threads) for name in kept}
     for name, value in given.items():
         if value not in ("auto", None) and str(value).partition(":")[0] != str(kept[name]):
@@ -38,13 +39,7 @@ def _used(out: Path) -> dict[str, Any] | None:
     if not (out / manifest.NAME).is_file():
         return None
     for run in manifest.Manifest.load(out).runs:
-        try:
-            config = read_json(out / run.name / "config.json")
-            threads = re.search(r"\((\d+) threads?\)", config["runtime"])
-            return {name: config[name] for name in ("backend", "precision", "matmul", "simd")} | {
-                "device": config["device"].partition(":")[0],
-                "threads": threads and int(threads[1]),
-            }
-        except (InputError, OSError, KeyError):  # not begun, or damaged
-            continue
+        with contextlib.suppress(InputError):  # a damaged one
+            if setup := folder._setup_from_config(out / run.name / "config.json"):
+                return setup
     return None

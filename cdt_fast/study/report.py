@@ -50,4 +50,6 @@ def describe_study(facts: Record) -> str:
     size = "{steps:,} steps, width {width}, {layers} layers, context {context}.".format(
         **facts["settings"]
     )
+    if len(facts["releases"]) > 1:
+        size += f" Its runs come from cdt-fast {' and '.join(facts['releases'])}."
     return f"Built-in data, not D4RL. {size}" if is_builtin else size

@@ -53,6 +53,7 @@ class Result:
     summary: dict[str, Any]
     curve: list[dict[str, Any]]  # the lines of metrics.jsonl
     extras: dict[str, Any]  # result.json, which only a sweep's runs have
+    release: str | None  # of cdt-fast
 
 
 Getter = Callable[[Result], float | None]
@@ -154,4 +155,6 @@ def _load(path: Path) -> Result:
     metrics = path / "metrics.jsonl"
     curve = parse_metrics(metrics, metrics.read_bytes().splitlines())
     extras = read_json(path / RESULT) if (path / RESULT).is_file() else {}
-    return Result(read_json(path / "summary.json"), curve, extras)
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    release = config.get("versions", {}).get("cdt-fast")
+    return Result(read_json(path / "summary.json"), curve, extras, release)

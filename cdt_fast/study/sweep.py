@@ -12,6 +12,7 @@ from cdt_fast.interrupts import Interrupts
 from cdt_fast.plan import load_data
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder
+from cdt_fast.runs.files import check_sum, load_tensors
 from cdt_fast.study import manifest
 from cdt_fast.study.executor import Ended, Executor, Job, Stalled
 from cdt_fast.study.grid import Run
@@ -77,7 +78,10 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
         return
     try:
         folder.check_resumable(path)
-        folder.saved_choices(path)
+        if (config := path / "config.json").exists():
+            folder.read_json(config)
+        if (checkpoint := path / folder.CHECKPOINT).exists():
+            check_sum(checkpoint, *load_tensors(checkpoint, "checkpoint", folder.VERSION))
         if (path / RESULT).exists() and (metrics := path / "metrics.jsonl").exists():
             folder.parse_metrics(metrics, metrics.read_bytes().splitlines())
     except InputError:

@@ -8,6 +8,7 @@ from cdt_fast.envs import simulators
 from cdt_fast.envs.tasks import find_task, old_versions_allowed
 from cdt_fast.errors import InputError
 from tests.helpers import tiny_trainer
+from tests.test_trainer import interrupted
 
 gymnasium = pytest.importorskip("gymnasium")
 pytest.importorskip("mujoco")
@@ -84,3 +85,11 @@ def test_a_loaded_built_in_set_knows_its_task():
         tiny_trainer(data, env="halfcheetah")
     for env in (None, "walker2d"):
         assert tiny_trainer(data, env=env).plan.env_id == "Walker2d-v4"
+
+
+def test_a_run_that_began_before_its_data_named_a_task_resumes_without_one(tmp_path):
+    data = load_dataset("builtin:medium", env="hopper", steps=50)
+    unnamed = dataclasses.replace(data, manifest=data.manifest | {"task": None})
+    flags = {"steps": 4, "checkpoint_every": 2, "out": tmp_path / "run"}
+    interrupted(unnamed, 3, **flags)
+    assert tiny_trainer(data, resume=True, **flags).fit()["return_mean"] is None

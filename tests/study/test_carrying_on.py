@@ -86,27 +86,25 @@ def test_a_version_1_sweep_takes_more_runs(cli, tmp_path):
     status, _, err = cli(f"{line} --width 4 --layers 1 --eval-episodes 1 --out s")
     assert status == 0, err
     assert [(x["simd"], x["matmul"]) for x in configs(out)] == [("avx2", "mkl")] * 2
-    assert json.loads(cli("report s --json")[1])["missing"] == []
+    report = cli("report s")[1]
+    assert "come from cdt-fast 0.1.0 and " in report and "missing" not in report
 
 
 def test_a_run_with_a_damaged_file_is_missing_until_it_is_done_again(cli, logs, tmp_path):
     line = f"{LINE} --seeds 0 1 2 3 4"
     assert cli(line)[0] == 0
     before = json.loads(cli("report s --json")[1])["cells"]
-    damage = (
-        ["result.json"],
-        ["summary.json"],
-        ["metrics.jsonl"],
-        ["result.json", "checkpoint.safetensors"],
-    )
-    for run, names in zip(sorted(tmp_path.glob("s/*/")), damage, strict=False):
-        for name in names:
-            (run / name).write_bytes((run / name).read_bytes()[:20])
+    damage = ("result.json", "config.json", "metrics.jsonl", "summary.json")
+    for run, name in zip(sorted(tmp_path.glob("s/*/")), damage, strict=False):
+        (run / name).write_bytes((run / name).read_bytes()[:20])
+    with (run / "checkpoint.safetensors").open("r+b") as file:  # the last of them
+        file.seek(-4096, 2)
+        file.write(bytes(4096))
     assert len(json.loads(cli("report s --json")[1])["missing"]) == 4
 
     status, out, err = cli(line)
     assert status == 0 and "skipping 1 finished" in out, err
-    assert out.count("begins again") == len(list(tmp_path.glob("s/*.damaged-*/config.json"))) == 2
+    assert out.count("begins again") == len(list(tmp_path.glob("s/*.damaged-*/config.json"))) == 3
     assert json.loads(cli("report s --json")[1])["cells"] == before
 
 
