@@ -9,12 +9,13 @@ from cdt_fast.ops.matmul import default_library, has_bf16, libraries
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.grid import Grid, list_runs
 from cdt_fast.study.local import LocalExecutor
+from cdt_fast.study.results import load_results
 from cdt_fast.study.sweep import sweep
 from tests.helpers import TINY, episodes, write_hdf5
 from tests.study.test_sweep import SMALL
 from tests.test_formats import V1
 
-LINE = f"sweep --datasets logs.hdf5 --steps 3 {SMALL} --out s"
+LINE = f"sweep --datasets logs.hdf5 --steps 3 {SMALL} --variant dt --out s"
 
 
 def configs(folder):
@@ -47,7 +48,7 @@ def test_a_file_edited_during_a_sweep_changes_none_of_its_runs(logs, tmp_path):
             elif text.startswith("[1/2]"):
                 logs.unlink()
 
-    shared = TrainConfig(dataset=str(logs), device="cpu", steps=2, **TINY)
+    shared = TrainConfig(dataset=str(logs), device="cpu", steps=2, variant="dt", **TINY)
     runs, out = list_runs(Grid(seeds=(0, 1)), shared), tmp_path / "s"
     assert sweep(runs, shared, out, LocalExecutor(shared, 1, 1), Edits()) == {}
     assert [x["dataset_steps"] for x in configs(out)] == [63, 63]
@@ -91,21 +92,25 @@ def test_a_version_1_sweep_takes_more_runs(cli, tmp_path):
 
 
 def test_a_run_with_a_damaged_file_is_missing_until_it_is_done_again(cli, logs, tmp_path):
+    def errors():
+        results = load_results(tmp_path / "s")
+        return results.values(*results.rows, *results.columns)
+
     line = f"{LINE} --seeds 0 1 2 3 4"
     assert cli(line)[0] == 0
-    before = json.loads(cli("report s --json")[1])["cells"]
+    before = errors()
     damage = ("result.json", "config.json", "metrics.jsonl", "summary.json")
     for run, name in zip(sorted(tmp_path.glob("s/*/")), damage, strict=False):
         (run / name).write_bytes((run / name).read_bytes()[:20])
     with (run / "checkpoint.safetensors").open("r+b") as file:  # the last of them
         file.seek(-4096, 2)
         file.write(bytes(4096))
-    assert len(json.loads(cli("report s --json")[1])["missing"]) == 4
+    assert list(errors()) == [4]
 
     status, out, err = cli(line)
     assert status == 0 and "skipping 1 finished" in out, err
     assert out.count("begins again") == len(list(tmp_path.glob("s/*.damaged-*/config.json"))) == 3
-    assert json.loads(cli("report s --json")[1])["cells"] == before
+    assert errors() == before
 
 
 def test_dataset_steps_sizes_a_sweeps_built_in_data_alone(cli, logs, tmp_path):
