@@ -12,7 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from cdt_fast.data.store import Chunk, DamagedStoreError, Dataset, open_store
-from cdt_fast.data.writer import write_store
+from cdt_fast.data.writer import Review, write_store
+from cdt_fast.errors import InputError
 
 
 def cache_folder() -> Path:
@@ -30,15 +31,28 @@ def scratch_folder() -> Path:
     return folder
 
 
+def check_room(source: str, size: int) -> None:
+    """Refuses at once a store of `size` bytes that the cache could not take."""
+    # Asking would cost a source of many small episodes more than trying.
+    if size > 1 << 24 and size > (room := shutil.disk_usage(scratch_folder()).free):
+        raise InputError(
+            f"{source}: its store needs {size / 1e9:,.1f} GB of disk space in {cache_folder()}, "
+            f"and {room / 1e9:,.1f} GB are free. Make room, or set CDT_FAST_CACHE to a folder on a "
+            "larger disk."
+        )
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def temporary_store(source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any]) -> Dataset:
+def temporary_store(
+    source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any], review: Review
+) -> Dataset:
     """Its files are unlinked at once, and last as long as they are mapped."""
     with tempfile.TemporaryDirectory(dir=scratch_folder(), ignore_cleanup_errors=True) as folder:
-        write_store(Path(folder), source, chunks, facts)
+        write_store(Path(folder), source, chunks, facts, review)
         return open_store(Path(folder), source)
 
 
@@ -47,6 +61,7 @@ def cached_store(
     source: str,
     read: Callable[[], Iterable[Chunk]],
     facts: Mapping[str, Any] | None = None,
+    review: Review | None = None,
 ) -> Dataset:
     """`key` must change whenever what `read` yields would. `read` may add to `facts`."""
     folder = cache_folder() / "stores" / key
@@ -61,7 +76,7 @@ def cached_store(
             shutil.rmtree(stale, ignore_errors=True)
         partial.mkdir()
         try:
-            write_store(partial, source, read(), facts)
+            write_store(partial, source, read(), facts, review)
             partial.rename(folder)
         except OSError as error:  # a full disk names no file
             place = error.filename or str(folder.parent)

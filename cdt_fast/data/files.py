@@ -1,6 +1,7 @@
 """Which reader a path needs, and which files decide what it yields."""
 
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,17 +10,22 @@ from types import ModuleType
 import h5py
 
 from cdt_fast.data.readers import Reading, minari
-from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
 FORMATS = "HDF5, NPZ, CSV, Parquet, a pickle, a Minari folder, or a folder of CSV or Parquet files"
 SIGNATURES = {b"PK\x03\x04": "npz", b"PAR1": "parquet", b"\x80": "pickles", b"\x89HDF": "hdf5"}
 ENDINGS = {
-    "csv": (".csv", ".tsv", ".txt", ".csv.gz"),
+    "csv": tuple(x + y for x in (".csv", ".tsv", ".txt") for y in ("", ".gz", ".bz2", ".zst")),
     "parquet": (".parquet", ".pq"),
     "pickles": (".pkl", ".pickle"),
 }
+# In a folder of tables, these may hold steps that would be missed.
+OTHER_DATA = {
+    *(".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".xlsx", ".xls", ".ods", ".feather", ".arrow"),
+    *(".zip", ".csv", ".tsv", ".parquet"),
+}
+ROW_OF_NUMBERS = re.compile(rb'([,;\t|] *"?-?[\d.][\d.e+-]{0,30}"? *){2}(?=[,;\t|\r\n])')
 
 
 def files_of(path: Path) -> list[Path]:
@@ -32,24 +38,70 @@ def files_of(path: Path) -> list[Path]:
         )
     if (data := _minari_data(path)) is not None:
         return sorted(file for file in data.rglob("*") if file.is_file())
-    endings = (".csv", ".tsv", ".csv.gz", *ENDINGS["parquet"])
-    tables = [x for x in path.glob("[!.]*") if x.is_file() and x.name.lower().endswith(endings)]
-    if not tables:
-        raise InputError(f"{path}: this folder has no Minari dataset, and no CSV or Parquet files.")
-    # day2 comes before day10.
-    return sorted(tables, key=lambda x: re.sub(r"\d+", lambda digits: digits[0].zfill(20), x.name))
+    return _folder(path)[0]
 
 
 def read_path(path: Path, reading: Reading) -> Iterator[Chunk]:
-    if path.is_file():
-        yield from _reader(path).read(path, reading)
-    elif (data := _minari_data(path)) is not None:
-        yield from minari.read(data, reading)
-    else:
-        for table in files_of(path):
-            yield from _reader(table, ("csv", "parquet")).read(table, reading, is_one_episode=True)
-    if reading.all_actions_whole and not reading.layout.continuous_actions:
-        raise discrete_actions(str(path), "all whole numbers")
+    try:
+        if path.is_file():
+            yield from _reader(path).read(path, reading)
+        elif (data := _minari_data(path)) is not None:
+            yield from minari.read(data, reading)
+        else:
+            tables, others = _folder(path)
+            reading.ledger.parts_are = "files"
+            reading.facts["unused_files"] = [str(file.relative_to(path)) for file in others[:1_000]]
+            for table in tables:
+                yield from _reader(table, ("csv", "parquet")).read(table, reading)
+    except MemoryError as error:
+        raise InputError(
+            f"{path}: reading it takes more memory than there is. It may be damaged."
+        ) from error
+
+
+def _folder(path: Path) -> tuple[list[Path], list[Path]]:
+    """The tables in a folder and below it, in order, and the other files."""
+    is_lerobot = (path / "meta").is_dir() and (path / "data").is_dir()  # meta has tables too
+    files: dict[Path, Path] = {}
+    for folder, inner, names in os.walk(path / "data" if is_lerobot else path, followlinks=True):
+        above = Path(folder).resolve(), *Path(folder).resolve().parents
+        inner[:] = [
+            x
+            for x in inner
+            if not x.startswith((".", "__")) and Path(folder, x).resolve() not in above
+        ]
+        for file in (Path(folder, x) for x in sorted(names) if not x.startswith((".", "~$"))):
+            if file.is_file() and (file.resolve() not in files or not file.is_symlink()):
+                files[file.resolve()] = file  # a link such as latest.csv adds no steps
+
+    tables: list[Path] = []
+    others: list[Path] = []
+    # day2 comes before day10.
+    for file in sorted(files.values(), key=lambda x: re.sub(r"\d+", _padded, str(x))):
+        name = file.name.lower()
+        is_table = name.endswith((*ENDINGS["csv"], *ENDINGS["parquet"]))
+        is_note = name.endswith(".txt") and not _has_rows(file)
+        (tables if is_table and not is_note else others).append(file)
+    if not tables:
+        raise InputError(f"{path}: this folder has no Minari dataset, and no CSV or Parquet files.")
+    for file in others:
+        is_log = file.suffix.lower() in ("", ".log", ".dat", ".tab") and _has_rows(file)
+        if is_log or OTHER_DATA.intersection(Path(file.name.lower()).suffixes):
+            raise InputError(
+                f"{file}: it may hold steps, but of a folder only CSV and Parquet files are read. "
+                f"Save it as one of those, or move it out of {path}."
+            )
+    return tables, others
+
+
+def _padded(digits: re.Match[str]) -> str:
+    return digits[0].zfill(20)
+
+
+def _has_rows(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1 << 16).replace(b"\0", b"")  # as UTF-16 has
+    return start.startswith(b"PAR1") or bool(ROW_OF_NUMBERS.search(start))
 
 
 def _minari_data(path: Path) -> Path | None:

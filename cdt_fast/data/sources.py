@@ -1,10 +1,11 @@
 """From what the user names to a dataset."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from cdt_fast.data.cache import cached_store, file_digest, temporary_store
 from cdt_fast.data.files import files_of, read_path
 from cdt_fast.data.readers import Reading, minari
 from cdt_fast.data.readers.arrays import read_objects
+from cdt_fast.data.readers.review import SourceReview
 from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.errors import InputError
@@ -64,22 +66,28 @@ def load_dataset(
         )
     if isinstance(source, Dataset):
         return source
-    if not isinstance(source, str | os.PathLike):
-        return temporary_store(IN_MEMORY, read_objects(IN_MEMORY, source, reading), reading.facts)
-
     if name and scheme == "builtin":
         return load_builtin(name, env, steps, reporter)
-    if name and scheme == "d4rl":
-        return _load_d4rl(d4rl.canonical(name), reading)
-    if name and scheme == "minari":
-        return _load_path(minari.find(name, reporter), str(source), reading)
-    path = Path(source).expanduser()
-    return _load_path(path, str(path), reading)
+
+    with contextlib.closing(reading.ledger):
+        if not isinstance(source, str | os.PathLike):
+            chunks = read_objects(IN_MEMORY, source, reading)
+            review = SourceReview(IN_MEMORY, reading)
+            return temporary_store(IN_MEMORY, chunks, reading.facts, review)
+        if name and scheme == "d4rl":
+            return _load_d4rl(d4rl.canonical(name), reading)
+        if name and scheme == "minari":
+            return _load_path(minari.find(name, reporter), str(source), reading)
+        path = Path(source).expanduser()
+        return _load_path(path, str(path), reading)
 
 
-def _key(content: Any, reading: Reading) -> str:
+def _cached(
+    content: Any, source: str, read: Callable[[], Iterator[Chunk]], reading: Reading
+) -> Dataset:
     recipe = json.dumps([readers.VERSION, content, dataclasses.asdict(reading.layout)])
-    return f"file-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
+    key = f"file-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
+    return cached_store(key, source, read, reading.facts, SourceReview(source, reading))
 
 
 def _load_path(path: Path, source: str, reading: Reading) -> Dataset:
@@ -93,7 +101,7 @@ def _load_path(path: Path, source: str, reading: Reading) -> Dataset:
             raise InputError(f"{path}: it changed while it was read. Try again.")
 
     before = content()
-    return cached_store(_key(before, reading), source, read_unchanged, reading.facts)
+    return _cached(before, source, read_unchanged, reading)
 
 
 def _load_d4rl(name: str, reading: Reading) -> Dataset:
@@ -101,5 +109,6 @@ def _load_d4rl(name: str, reading: Reading) -> Dataset:
         return read_path(d4rl.fetch(name, reading.reporter), reading)
 
     reading.facts["task"] = {"env_id": PAPER_TASKS[name.split("-")[0]].env_id}
-    key = _key([name, d4rl.FILES[name].sha256], reading)
-    return cached_store(key, f"d4rl:{name}", read, reading.facts)
+    # These files are known by their hash, and the paper takes them as they are.
+    reading.layout = dataclasses.replace(reading.layout, one_step_episodes=True, keep_extremes=True)
+    return _cached([name, d4rl.FILES[name].sha256], f"d4rl:{name}", read, reading)

@@ -5,17 +5,40 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
 from cdt_fast.data import store
-from cdt_fast.data.store import MANIFEST, VERSION, Chunk
+from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
 from cdt_fast.errors import InputError
 
 MAX_COLUMNS = {"observations": 4_096, "actions": 256}
 MAX_STEPS = 2**31 - 1
 MAX_MAGNITUDE = 1e30  # leaves float32 room for differences and for returns
+Statistics = dict[str, dict[str, list[float]]]
+
+
+class Arrangement(NamedTuple):
+    order: np.ndarray | None  # the rows to keep; None for all, as they came
+    ends: np.ndarray  # the step after each finished episode
+
+
+class Review(Protocol):
+    """For a source whose episodes, and whose faults, are known only after its last row."""
+
+    def arrange(self) -> Arrangement: ...
+
+    def check(
+        self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray
+    ) -> None: ...
+
+
+class _Written(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    statistics: Statistics
+    hashes: list[Any]
+    ends: np.ndarray
 
 
 def check_size(source: str, steps: int, observation_dim: int, action_dim: int) -> None:
@@ -70,44 +93,68 @@ class _ArrayWriter:
         return {name: values.tolist() for name, values in figures.items()}
 
 
-def write_store(
-    folder: Path, source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any] | None = None
-) -> None:
-    """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
+def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Written:
     writers: dict[str, _ArrayWriter] = {}
-    bounds, steps = [np.zeros(1, np.int64)], 0
+    ends, steps = [], 0
     with contextlib.ExitStack() as files:
         for chunk in chunks:
             rows = len(chunk.ends)
             check_size(source, steps + rows, chunk.observations.shape[1], chunk.actions.shape[1])
-            for name in ("observations", "actions", "rewards"):
+            for name in VALUES:
                 values = getattr(chunk, name)
                 if name not in writers:
                     file = files.enter_context((folder / f"{name}.npy").open("wb"))
                     writers[name] = _ArrayWriter(file, values.shape[1:])
                 writers[name].append(values)
-            bounds.append(np.flatnonzero(chunk.ends) + steps + 1)
+            ends.append(np.flatnonzero(chunk.ends) + steps + 1)
             steps += rows
         statistics = {name: writer.finish() for name, writer in writers.items()}
     if not steps:
         raise InputError(f"{source}: there are no steps in it.")
+    arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in VALUES}
+    return _Written(arrays, statistics, [x.hash for x in writers.values()], np.concatenate(ends))
 
-    starts = np.concatenate(bounds)
+
+def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) -> _Written:
+    for name in VALUES:
+        (folder / f"{name}.npy").unlink()  # it lasts as long as it is mapped
+    pieces = len(order) * first.arrays["observations"].shape[1] // (1 << 21) + 1
+    chunks = (
+        Chunk._make([*(x[rows] for x in first.arrays.values()), np.zeros(len(rows), bool)])
+        for rows in np.array_split(order, pieces)
+    )
+    return _write_values(folder, source, chunks)
+
+
+def write_store(
+    folder: Path,
+    source: str,
+    chunks: Iterable[Chunk],
+    facts: Mapping[str, Any] | None = None,
+    review: Review | None = None,
+) -> None:
+    """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
+    written = _write_values(folder, source, chunks)
+    order, ends = (None, written.ends) if review is None else review.arrange()
+    if order is not None:
+        written = _rewritten(folder, source, written, order)
+    starts, steps = np.append(0, ends), len(written.arrays["rewards"])
     unfinished = int(steps - starts[-1])
     starts = np.append(starts, steps) if unfinished else starts
+    if review is not None:
+        review.check(written.arrays, written.statistics, starts)
     np.save(folder / "episode_starts.npy", starts)
-    returns = store.returns_to_go(np.load(folder / "rewards.npy", mmap_mode="r"), starts)
-    np.save(folder / "returns_to_go.npy", returns)
+    np.save(folder / "returns_to_go.npy", store.returns_to_go(written.arrays["rewards"], starts))
 
     manifest = {
         "version": VERSION,
-        "fingerprint": store.fingerprint((writer.hash for writer in writers.values()), starts),
+        "fingerprint": store.fingerprint(written.hashes, starts),
         "unfinished_steps": unfinished,
-        "statistics": statistics,
+        "statistics": written.statistics,
         **(facts or {}),
     }
     manifest["checksum"] = store.checksum(folder, json.loads(json.dumps(manifest)))
     (folder / MANIFEST).write_text(json.dumps(manifest))
     for path in folder.iterdir():
-        with path.open("r+b") as written:
-            os.fsync(written.fileno())
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

@@ -82,7 +82,7 @@ def test_a_compressed_table_is_read(load):
         (CLEAN.replace(",3,0", ",3,2"), "line 4, column done: 2.0 is neither 0 nor 1"),
         (CLEAN.replace("34.5", "34,5"), "line 3: this row has 6 field"),
         (CLEAN[:-7], "line 5: this row has 3 field.*cut off"),
-        (CLEAN.replace("2.5,", '"2.5,'), "line 3: this row has 1 field"),
+        (CLEAN.replace("2.5,", '"2.5,'), "line 3: a quote is never closed"),
         pytest.param(CLEAN + '"' + CLEAN * 2_000, "line 6: a quote is never closed", id="quote"),
         (CLEAN.replace("done\n", "done\nm,m/s,V,,\n"), "line 2, column"),
         (CLEAN.replace(",", ";").replace(".", ","), "line 2, .*add --decimal-comma"),
@@ -93,7 +93,7 @@ def test_a_compressed_table_is_read(load):
         (CLEAN.replace("obs_1", "action_cost"), "which of action_cost, action_0.*--action-columns"),
         (CLEAN.replace("obs_1", "state_0"), "which of obs_0, state_0.*--observation-columns"),
         (CLEAN.partition("\n")[0] + "\n", "no steps"),
-        (CLEAN.partition("\n")[2], "no column named"),
+        (CLEAN.partition("\n")[2], "line 1: it holds numbers, and no header"),
     ],
 )
 def test_a_bad_table_gets_an_error_that_names_the_place(content, message, load):

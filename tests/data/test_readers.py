@@ -133,11 +133,12 @@ def test_the_user_chooses_which_flags_end_an_episode(tmp_path):
     assert lengths() == [2, 2, 3]
     assert lengths(end_flags="terminals") == [4, 3]
     assert lengths(end_flags=["timeouts"]) == [2, 5]
-    assert lengths(episode_steps=3) == [3, 3, 1]
+    assert lengths(end_flags="terminals", episode_steps=3) == [3, 1, 3]
+    assert lengths(end_flags="none", episode_steps=3) == [3, 3, 1]
 
 
 def test_other_arrays_beside_d4rls_are_ignored(tmp_path):
-    others = {name: np.ones(sum(LENGTHS)) for name in ("dones", "states", "action_log_probs", "r")}
+    others = {name: np.ones(sum(LENGTHS)) for name in ("states", "action_log_probs", "r")}
     path = write_hdf5(tmp_path / "a.hdf5", ARRAYS | others | {"infos/action": 1, "episode": 2})
     assert load_dataset(path).fingerprint == load_dataset(ARRAYS).fingerprint
 

@@ -1,13 +1,18 @@
-"""A file for each format. A reader takes a `Reading` and yields `store.Chunk`s."""
+"""A file for each format. A reader takes a `Reading` and yields `store.Chunk`s.
+
+Its chunks mark no ends. The evidence goes to the `Ledger`, and `episodes.py` weighs all of it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from cdt_fast.config import Layout
+from cdt_fast.data.readers.ledger import Ledger
+from cdt_fast.data.readers.values import Rounding
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-VERSION = 3  # part of the cache's keys: raise it when any file would be read differently
+VERSION = 4  # part of the cache's keys: raise it when any file would be read differently
 CHUNK_NUMBERS = 1 << 21
 STEPS_WORTH_A_BAR = 2_000_000
 
@@ -19,6 +24,9 @@ class Reading:
     layout: Layout
     reporter: Reporter = SILENT
     facts: dict[str, Any] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+    rounding: Rounding = field(default_factory=Rounding)
+    value_names: list[str] = field(default_factory=list)  # of each stored column, as in the source
     all_actions_whole: bool | None = None  # text has no types, so its values must tell
 
     def record(self, where: str, name: str, value: Any) -> None:

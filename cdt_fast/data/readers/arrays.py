@@ -1,5 +1,7 @@
 """Named arrays with a row a step, in memory or read on demand: all steps, or one episode's."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,8 +9,10 @@ import numpy as np
 
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.columns import Columns, choose_columns
-from cdt_fast.data.readers.steps import Block, Places, assemble, discrete_actions, record_columns
+from cdt_fast.data.readers.columns import FLAGS, Columns, choose_columns, plain
+from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
+from cdt_fast.data.readers.steps import WORDS, Block, assemble, discrete_actions, record_columns
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 from cdt_fast.fields import leaves
@@ -18,7 +22,11 @@ Opener = Callable[[str, Any], Any]  # from a name and a value to something with 
 
 def in_memory(place: str, value: Any) -> np.ndarray:
     try:
-        return np.asarray(value)
+        has_masks = isinstance(value, list | tuple) and any(
+            issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value))
+        )
+        array = np.ma.stack(value) if has_masks else value
+        return array if np.ma.is_masked(array) else np.asarray(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{place} must be an array of numbers with a row a step: {error}"
@@ -28,25 +36,46 @@ def in_memory(place: str, value: Any) -> np.ndarray:
 def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
     """A data frame, a dictionary of arrays, or a list with a dictionary for each episode."""
     if hasattr(content, "columns") and hasattr(content, "items"):
-        return read_arrays(
-            where, {str(name): x for name, x in content.items()}, reading, table=True
+        levels = [x for x in content.index.names if x is not None and x not in content.columns]
+        content = content.reset_index(levels) if levels else content
+        choose_columns(where, list(map(str, content.columns)), reading.layout, True)  # for repeats
+        named, table = {str(name): x for name, x in content.items()}, True
+    elif isinstance(content, Mapping):
+        named, table = _named(content), False
+    elif isinstance(content, list | tuple):
+        return _read_each(where, content, reading)
+    else:
+        raise InputError(
+            f"{where}: it holds a {type(content).__name__}, not a dictionary of arrays or a list "
+            "of episodes."
         )
-    if isinstance(content, Mapping):
-        return read_arrays(where, _named(content), reading)
-    if isinstance(content, list | tuple):
-        return read_episodes(where, content, reading)
-    raise InputError(
-        f"{where}: it holds a {type(content).__name__}, not a dictionary of arrays or a list of "
-        "episodes."
-    )
+    if (episodes := _by_episode(where, named, reading, table)) is not None:
+        return _read_each(where, episodes, reading, table)
+    return read_arrays(where, named, reading, table=table)
 
 
 def read_episodes(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
+    """From a format whose episodes are beyond doubt."""
+    return _read_each(where, (without_flags(x, reading) for x in episodes), reading)
+
+
+def without_flags(episode: Mapping[str, Any], reading: Reading) -> Mapping[str, Any]:
+    """For formats in which a flag may mark success or a time limit while the episode goes on."""
+    if reading.layout.end_flags:
+        return episode
+    return {name: x for name, x in episode.items() if plain(name) not in FLAGS}
+
+
+def _read_each(
+    where: str, episodes: Iterable[Any], reading: Reading, table: bool = False
+) -> Iterator[Chunk]:
+    reading.ledger.parts_are = "episodes"
     for number, episode in enumerate(episodes):
         place = f"{where}, episode {number} (from 0)"
         if not isinstance(episode, Mapping):
             raise InputError(f"{place}: it is a {type(episode).__name__}, not a dictionary.")
-        yield from read_arrays(place, _named(episode), reading, is_one_episode=True)
+        named = episode if table else _named(episode)
+        yield from read_arrays(place, named, reading, True, table=table)
 
 
 def _named(content: Mapping[Any, Any]) -> dict[str, Any]:
@@ -55,10 +84,26 @@ def _named(content: Mapping[Any, Any]) -> dict[str, Any]:
     for name, value in leaves(content):
         if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
             steps = [dict(leaves(step)) for step in value]
-            named |= {f"{name}/{key}": [step.get(key) for step in steps] for key in steps[0]}
+            keys = dict.fromkeys(key for step in steps for key in step)
+            named |= {f"{name}/{key}": [step.get(key) for step in steps] for key in keys}
         else:
             named[name] = value
     return named
+
+
+def _by_episode(
+    where: str, named: Mapping[str, Any], reading: Reading, table: bool
+) -> list[dict[str, Any]] | None:
+    """If each entry is an episode's array. Equal arrays in a list might be parallel runs' steps."""
+    columns = choose_columns(where, list(named), reading.layout, table)
+    rewards = named[columns.reward]
+    with contextlib.suppress(TypeError, ValueError):
+        lengths = {len(np.asarray(x)) for x in rewards}
+        is_nested = table and any(np.ndim(next(iter(named[x]))) > 1 for x in columns.values)
+        if len(lengths) > 1 or (is_nested and lengths != {1}):
+            cells = zip(*(named[name] for name in columns.used), strict=True)
+            return [dict(zip(columns.used, row, strict=True)) for row in cells]
+    return None
 
 
 def read_arrays(
@@ -69,23 +114,50 @@ def read_arrays(
     opener: Opener = in_memory,
     table: bool = False,
 ) -> Iterator[Chunk]:
-    columns = choose_columns(where, list(named), reading.layout, table, is_one_episode)
-    arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.used}
+    columns = choose_columns(where, list(named), reading.layout, table)
+    arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.values}
     _check_kinds(where, arrays, columns, reading)
-
     steps = arrays[columns.reward].shape[0]
+
+    evidence = {}
+    for name in (*columns.used[len(arrays) :], *columns.offsets):
+        with contextlib.suppress(*[] if name in columns.chosen else [InputError]):
+            evidence[name] = opener(f"{where}: {name}", named[name])
+    listed = None if is_one_episode else ends_from_offsets(where, evidence, columns, steps)
+    if listed is not None:
+        reading.ledger.lists_every_end, evidence[listed.name] = listed.name, listed.ends
+        columns = columns.without([listed.name])
+        columns = columns._replace(flags=[*columns.flags, listed.name])
+    # Of another length, it is about whole episodes, or is something else.
+    may_differ = columns.used if is_one_episode or listed else [*columns.labels, *columns.clocks]
+    columns = columns.without(
+        [
+            name
+            for name in columns.used[len(arrays) :]
+            if name not in columns.chosen
+            and not _is_evidence(evidence.get(name), name, columns, name in may_differ and steps)
+        ]
+        + [name for name in columns.step if name in arrays and _width(arrays[name]) != 1]
+    )
+    evidence = {name: evidence[name] for name in columns.used[len(arrays) :]}
+    _check_kinds(where, evidence, columns, reading)
+    arrays |= evidence
+
     for name, array in arrays.items():
         # An episode may come with the observation that followed its last action.
-        spare = is_one_episode and name in columns.observations
-        if array.shape[0] not in (steps, steps + spare):
+        spare = array.shape[0] - steps if name in columns.observations else 0
+        if spare > 0 and listed is not None and spare == listed.ends.sum():
+            arrays[name] = WithoutClosingRows(array, listed.ends)
+        elif array.shape[0] != steps + (is_one_episode and spare == 1):
             lengths = ", ".join(f"{name} {x.shape[0]:,}" for name, x in arrays.items())
             raise InputError(
-                f"{where}: the arrays differ in length ({lengths}). Each needs a row a step."
+                f"{where}: the arrays differ in length ({lengths}). Each needs a row a step. If "
+                "episodes have a closing observation, add an array episode_lengths."
             )
     if not steps:
         return
-    widths = {name: (*array.shape, 1)[1] for name, array in arrays.items()}
-    record_columns(where, reading, columns, widths, steps)
+    widths = {name: _width(array) for name, array in arrays.items()}
+    columns = record_columns(where, reading, list(named), columns, widths, steps)
 
     def blocks() -> Iterator[Block]:
         size = max(readers.CHUNK_NUMBERS // sum(widths.values()), 1)
@@ -94,21 +166,55 @@ def read_arrays(
             yield {name: x[start:end].reshape(end - start, -1) for name, x in arrays.items()}
             reading.progress(end, steps)
 
-    yield from assemble(blocks(), columns, reading, Places(where), is_one_episode)
+    yield from assemble(blocks(), columns, reading, Places(where))
+
+
+def _width(array: Any) -> int:
+    return math.prod(array.shape[1:])
+
+
+def _is_evidence(array: Any, name: str, columns: Columns, steps: int) -> bool:
+    """Whether an array with such a name can be meant so. It must have `steps` rows, unless 0."""
+    if array is None or not array.shape or (steps and array.shape[0] != steps):
+        return False
+    kinds = "fiubmM" if name in columns.clocks else "fiubmMSUO"
+    return not columns.is_hint(name) or (array.dtype.kind in kinds and _width(array) == 1)
+
+
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    """Objects and words, as a data frame's columns may hold. What is not a number is left."""
+
+    def number(cell: Any) -> Any:
+        if isinstance(cell, str):
+            return float(WORDS.get(cell.strip().lower(), cell) or "nan")
+        return np.nan if type(cell).__name__ in ("NoneType", "NAType") else cell
+
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        cells = [number(cell) for cell in np.ravel(array).tolist()]
+        numbers = np.array(cells)
+        numbers = numbers if numbers.dtype.kind in "iub" else numbers.astype(np.float64)
+        return numbers.reshape(*array.shape, *numbers.shape[1:])
+    return array
 
 
 def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns, reading: Reading) -> None:
     for name, array in arrays.items():
-        kinds = "fiubSUO" if name == columns.episode else "fiub"
+        kinds = "fiubmMSUO" if name in columns.labels else "fiub"
+        kinds += "mM" if name in columns.clocks and name not in columns.values else ""
+        if array.shape and array.dtype.kind not in kinds and type(array) is np.ndarray:
+            arrays[name] = array = _as_numbers(array)
         if array.dtype.kind not in kinds or not array.shape:
             raise InputError(f"{where}: {name} must be an array of numbers with a row a step.")
         is_vector = name in columns.observations or name in columns.actions
-        if len(array.shape) > 2 or not (is_vector or array.shape[1:] in ((), (1,))):
+        # An axis of one, as a single vectorised environment leaves, changes nothing.
+        if sum(size != 1 for size in array.shape[1:]) > is_vector:
             wanted = "(steps, columns); images are not supported" if is_vector else "(steps,)"
             advice = " Choose the others with --observation-columns." if "/" in name else ""
+            if _width(arrays.get(columns.reward, array)) > 1:
+                advice = " Put parallel runs, or episodes, one after another along the first axis."
             raise InputError(
                 f"{where}: {name} has shape {array.shape}. It must be {wanted}.{advice}"
             )
-    for name in columns.actions:
-        if arrays[name].dtype.kind != "f" and not reading.layout.continuous_actions:
-            raise discrete_actions(where, f"of type {arrays[name].dtype}")
+    kinds = "".join(arrays[name].dtype.kind for name in columns.actions if name in arrays)
+    if kinds and "f" not in kinds and not reading.layout.continuous_actions:
+        raise discrete_actions(where, f"of type {arrays[columns.actions[0]].dtype}")

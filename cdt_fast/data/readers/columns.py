@@ -1,28 +1,59 @@
 """Which of a source's named columns or arrays holds what."""
 
 import fnmatch
+import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cdt_fast.config import Layout, flag
+from cdt_fast.config import NONE, Layout, flag
 from cdt_fast.errors import InputError
 from cdt_fast.fields import listing
+
+
+def _numbered(*things: str) -> tuple[str, ...]:
+    endings = ("", "s", "_id", "_ids", "id", "_index", "_idx", "_number", "_num", "_no", "_nr")
+    return tuple(thing + ending for thing in things for ending in endings)
+
 
 # The usual names, in order of preference.
 OBSERVATIONS = ("observations", "observation", "obs", "states", "state", "s", "o")
 ACTIONS = ("actions", "action", "acts", "act", "a", "u")
 REWARDS = ("rewards", "reward", "rews", "rew", "r", "next_reward")
-D4RL_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
 FLAGS = (
-    *D4RL_FLAGS,
-    *("terminal", "terminated", "termination", "terminations", "done", "dones", "next_done"),
-    *("timeout", "time_out", "truncated", "truncation", "truncations", "is_last", "is_terminal"),
+    *("terminals", "timeouts", "episode_terminals", "terminal", "terminated", "terminateds"),
+    *("termination", "terminations", "done", "dones", "timeout", "time_out", "time_outs"),
+    *("truncated", "truncateds", "truncation", "truncations", "episode_end", "episode_ends"),
+    *("is_last", "is_terminal", "is_done", "is_terminated", "is_truncated"),
+    *("next_done", "next_terminated", "next_truncated"),
+    *("timelimit_truncated", "infos_timelimit_truncated"),
 )
-EPISODES = (
-    *("episode", "episodes", "episode_id", "episode_ids", "episode_index", "episode_idx"),
-    *("episode_number", "ep", "ep_id", "trajectory", "trajectory_id", "traj", "traj_id"),
+STARTS = ("episode_starts", "episode_start", "is_first", "is_init", "new_episode")
+EPISODES = (*_numbered("episode", "trajectory", "traj"), "ep", "ep_id", "ep_idx", "eps_id")
+WORKERS = (*_numbered("env", "worker"), "agent_id", "agent_index", "actor_id")
+STEPS = (
+    *("step", "step_id", "step_index", "step_idx", "step_number", "step_in_episode", "timestep"),
+    *("timesteps", "time_step", "episode_step", "frame_index", "frame", "steps", "t"),
+    "global_step",
 )
+TIMES = ("timestamp", "timestamps", "time", "time_s", "datetime", "date_time", "date")
+# Arrays with an entry an episode: where it begins or ends, or its length.
+OFFSETS = re.compile(
+    r"(meta_)?((episode|ep|trajectory|traj|path)_)?"
+    r"(index|indices|offsets|starts?|ends?|boundaries|lengths?|lens?)(_idxs?|_indices)?"
+)
+# Words that make `obs_…` a later observation, or `action_…` something other than an action.
+SUCCESSOR = {"next", "tp1", "new", "prime", "after"}
+BY_PRODUCT = re.compile(
+    r"log_?(p|pi|probs?|probability|likelihood|std)|probs?|probability|logits?|dist_inputs"
+    r"|entropy|is_pad"
+)
+DOUBTFUL = {
+    *("mean", "mu", "std", "sigma", "var", "noise", "mask", "cost", "penalty", "norm", "value"),
+    *("prev", "previous", "last", "tm1", "id", "index", "count", "time", "timestamp", "source"),
+    *("logp", "logprob", "prob", "raw", "clipped", "unclipped"),
+}
 
 
 class Columns(NamedTuple):
@@ -30,17 +61,51 @@ class Columns(NamedTuple):
     actions: list[str]
     reward: str
     flags: list[str]
-    episode: str | None
+    starts: list[str]
+    episode: list[str]  # this and the clocks have one name or none
+    workers: list[str]
+    step: list[str]
+    time: list[str]
+    offsets: list[str]  # arrays that may be such; only their content can tell
+    chosen: list[str]  # the evidence that the user named, which must then be sound
+
+    @property
+    def values(self) -> list[str]:
+        return [*self.observations, *self.actions, self.reward]
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.episode, *self.workers]
+
+    @property
+    def clocks(self) -> list[str]:
+        return [*self.step, *self.time]
+
+    @property
+    def numbers(self) -> list[str]:
+        return [*self.values, *self.flags, *self.starts]
 
     @property
     def used(self) -> list[str]:
-        episode = [] if self.episode is None else [self.episode]
-        return [*self.observations, *self.actions, self.reward, *self.flags, *episode]
+        return list(dict.fromkeys([*self.numbers, *self.labels, *self.clocks]))
+
+    def is_hint(self, name: str) -> bool:
+        """Whether it is passed over if it is not what its name suggests."""
+        is_firm = name in self.values or name in self.chosen
+        return not is_firm and (name in self.workers or name in self.clocks)
+
+    def without(self, names: Sequence[str]) -> "Columns":
+        evidence = ("flags", "starts", "episode", "workers", "step", "time")
+        kept = {role: [x for x in getattr(self, role) if x not in names] for role in evidence}
+        return self._replace(**kept)  # type: ignore[arg-type]
 
 
+@functools.lru_cache(1 << 14)
 def plain(name: str) -> str:
-    """`Obs 0`, `obs[0]` and `OBS_0` are one name."""
-    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+    """`Obs 0`, `obs[0]` and `OBS_0` are one name. A sign, a prime or `t+1` makes another."""
+    text = re.sub(r"(?<![a-z])t\s*\+\s*1|['\u2032]\s*$", " tp1", name.lower())
+    text = re.sub(r"^\s*[-−–]", "minus ", text)
+    return re.sub(r"[\W_]+", "_", text).strip("_")
 
 
 def short(name: str) -> str:
@@ -49,42 +114,71 @@ def short(name: str) -> str:
     return key if key and plain(root) in (*OBSERVATIONS, *ACTIONS) else name
 
 
-def choose_columns(
-    where: str, names: Sequence[str], layout: Layout, table: bool, is_one_episode: bool = False
-) -> Columns:
-    """In a `table`, a vector is spread over columns; otherwise it is one array or a dictionary."""
-    finder = _Finder(where, names, table)
+def _as_typed(name: str) -> str:
+    """Without case, spacing and brackets. Every sign stays, since `-cost` is not `cost`."""
+    return re.sub(r"[\s_()\[\]°]+", " ", unicodedata.normalize("NFC", name).lower()).strip()
+
+
+@functools.lru_cache(8)  # a source's episodes mostly have the same names
+def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
+    finder = _Finder(names, table)
     observations = finder.vector(layout.observation_columns, "observation_columns", OBSERVATIONS)
     actions = finder.vector(layout.action_columns, "action_columns", ACTIONS)
     reward = finder.single(layout.reward_column, "reward_column", REWARDS)
-    if reward is None:
+    if not reward:
         raise finder.missing("rewards", "reward_column")
+    values = [*observations, *actions, *reward]
 
-    flags = finder.named(layout.end_flags, "end_flags")
-    episode = finder.single(layout.episode_column, "episode_column", ())
-    if not (flags or episode or layout.episode_steps or (is_one_episode and not table)):
-        flags = (not table and finder.usual(D4RL_FLAGS)) or finder.usual(FLAGS)
-        if table or not flags:
-            episode = finder.single(None, "episode_column", EPISODES)
-        if not (flags or episode or is_one_episode):
-            raise InputError(
-                f"{where}: no {finder.kind} named terminals or timeouts, done or episode, so "
-                f"nothing says where episodes end. The file has: {listing(names)}. "
-                "Use --end-flags, --episode-column or --episode-steps."
-            )
+    typed = {
+        option: finder.evidence(getattr(layout, option), option)
+        for option in ("end_flags", "start_flags", "episode_column", "worker_column", "step_column")
+    }
+    chosen = [name for found in typed.values() for name in found]
 
-    columns, seen = Columns(observations, actions, reward, flags, episode), set()
-    for name in columns.used:
+    def usual(option: str, aliases: Sequence[str], taken: Sequence[str] = values) -> list[str]:
+        if getattr(layout, option):
+            return typed[option]
+        return [x for x in finder.usual(aliases) if x not in chosen and x not in taken]
+
+    flags, starts, offsets = typed["end_flags"], typed["start_flags"], []
+    if not (flags or starts or typed["episode_column"]):
+        flags, starts = usual("end_flags", FLAGS), usual("start_flags", STARTS)
+        offsets = [x for x in names if OFFSETS.fullmatch(plain(x)) and not layout.end_flags]
+    if misplaced := [x for x in typed["end_flags"] if plain(x) in STARTS]:
+        raise InputError(f"{misplaced[0]} marks an episode's first row. Give it to --start-flags.")
+    episode = usual("episode_column", EPISODES)
+    if len(episode) > 1 and (flags or not table) and not typed["episode_column"]:
+        episode = episode[:1]
+    if len(episode) > 1:
+        raise finder.ambiguous(episode, "episode_column")
+    # A capital T is a temperature.
+    step = [x for x in usual("step_column", STEPS, reward) if x != "T" or x in chosen][:1]
+    time = [] if step or layout.step_column else usual("step_column", TIMES)[:1]
+    workers = usual("worker_column", WORKERS)
+    offsets = [] if table else offsets + [x for x in chosen if OFFSETS.fullmatch(plain(x))]
+
+    evidence = flags, starts, episode, workers, step, time, offsets
+    columns = Columns(observations, actions, reward[0], *evidence, chosen)
+    seen = set()
+    for name in (*columns.numbers, *columns.labels):
         if name in seen or finder.repeated(name):
             cause = "is there twice" if finder.repeated(name) else "was chosen twice"
-            raise InputError(f"{where}: the {finder.kind} {name} {cause}.")
+            raise InputError(f"the {finder.kind} {name} {cause}.")
         seen.add(name)
     return columns
 
 
+def choose_columns(where: str, names: Sequence[str], layout: Layout, table: bool) -> Columns:
+    """In a `table`, a vector is spread over columns; otherwise it is one array or a dictionary."""
+    try:
+        return _choose(tuple(names), layout, table)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
 class _Finder:
-    def __init__(self, where: str, names: Sequence[str], table: bool) -> None:
-        self.where, self.names, self.table = where, list(names), table
+    def __init__(self, names: Sequence[str], table: bool) -> None:
+        self.names, self.table = list(names), table
         self.kind = "column" if table else "array"
         self.plain = {name: plain(name) for name in names}
 
@@ -93,18 +187,26 @@ class _Finder:
 
     def missing(self, name: str, option: str) -> InputError:
         return InputError(
-            f"{self.where}: no {self.kind} named {name}. The file has: {listing(self.names)}. "
+            f"no {self.kind} named {name}. The file has: {listing(self.names)}. "
             f"Name the right one with {flag(option)}."
         )
 
     def ambiguous(self, candidates: list[str], option: str) -> InputError:
         return InputError(
-            f"{self.where}: it is not clear which of {listing(candidates)} belong together or are "
-            f"meant. Choose with {flag(option)}."
+            f"it is not clear which of {listing(candidates)} belong together or are meant. "
+            f"Choose with {flag(option)}."
         )
 
     def usual(self, aliases: Sequence[str]) -> list[str]:
-        return [name for alias in aliases for name, text in self.plain.items() if text == alias]
+        found = [name for name, text in self.plain.items() if text in aliases]
+        return sorted(found, key=lambda name: aliases.index(self.plain[name]))
+
+    def evidence(self, patterns: str | Sequence[str] | None, option: str) -> list[str]:
+        if not patterns or patterns in (NONE, (NONE,)):
+            return []
+        if isinstance(patterns, str):
+            return self.single(patterns, option, ())
+        return self.named(patterns, option)
 
     def named(self, patterns: Sequence[str], option: str) -> list[str]:
         chosen = []
@@ -119,59 +221,80 @@ class _Finder:
 
     def _matches(self, pattern: str) -> list[str]:
         def spelled(name: str) -> bool:
-            return plain(pattern) in (self.plain[name], plain(short(name)))
+            return _as_typed(pattern) in (_as_typed(name), _as_typed(short(name)))
 
         def fits(name: str) -> bool:
-            return any(fnmatch.fnmatchcase(x.lower(), pattern.lower()) for x in (name, short(name)))
+            wildcard = pattern.lower().replace("[", "[[]")  # as in obs[*]
+            return any(fnmatch.fnmatchcase(x.lower(), wildcard) for x in (name, short(name)))
 
         if pattern in self.plain:
             return [pattern]
         if "*" in pattern or "?" in pattern:
             return _in_order(list(filter(fits, self.plain)))
         inside = [name for name in self.plain if name.startswith(f"{pattern}/")]
+        # The case of a lone letter is its meaning: T and t, R and r.
         found = inside or list(filter(spelled, self.plain))
         if not inside and len(found) > 1:
-            raise InputError(f"{self.where}: {pattern} could be any of {listing(found)}.")
-        return found
+            raise InputError(f"{pattern} could be any of {listing(found)}.")
+        return [x for x in found if inside or len(pattern) > 1 or short(x) == pattern]
 
-    def single(self, pattern: str | None, option: str, aliases: Sequence[str]) -> str | None:
+    def single(self, pattern: str | None, option: str, aliases: Sequence[str]) -> list[str]:
         found = self.usual(aliases) if pattern is None else self.named([pattern], option)
         if pattern is None and any(len(self.plain[name]) > 1 for name in found):
             found = [name for name in found if len(self.plain[name]) > 1]  # R may be a resistance
-        if len(found) > 1 and (self.table or pattern is not None):
+        if len(found) > 1:
             raise self.ambiguous(found, option)
-        return found[0] if found else None
+        return found
 
     def vector(self, patterns: Sequence[str], option: str, aliases: Sequence[str]) -> list[str]:
         if patterns:
             return self.named(patterns, option)
-        families = {alias: found for alias in aliases if (found := self._family(alias))}
+        families = {alias: found for alias in aliases if (found := self._family(alias, option))}
         if any(len(alias) > 1 for alias in families):
             families = {alias: found for alias, found in families.items() if len(alias) > 1}
         if not families:
             raise self.missing(f"{aliases[1]}_0 or the like" if self.table else aliases[0], option)
         first = next(iter(families.values()))
         if self.table:
-            # `action_0, action_1, action_logprob` or `obs_0, state_0`: a guess could be wrong.
+            # `action_0, action_1, action_gain` or `obs_0, state_0`: a guess could be wrong.
             numbered = {
                 bool(re.fullmatch(r"[a-z]+_?\d+", self.plain[name]))
                 if self.plain[name] not in aliases
                 else None
                 for name in first
             }
-            if len(families) > 1 or len(numbered) > 1:
+            doubtful = aliases is ACTIONS and any(self._words(x)[-1] in DOUBTFUL for x in first)
+            if len(families) > 1 or len(numbered) > 1 or (doubtful and len(first) > 1):
                 raise self.ambiguous([x for found in families.values() for x in found], option)
         return _in_order(first)
 
-    def _family(self, alias: str) -> list[str]:
+    def _words(self, name: str) -> list[str]:
+        return self.plain[name].split("_")
+
+    def _family(self, alias: str, option: str) -> list[str]:
         if not self.table:
             return [name for name in self.plain if plain(name.partition("/")[0]) == alias]
         member = re.compile(rf"{alias}(_?\d+{'|_.+' if len(alias) > 1 else ''})?")
-        return [
-            name
-            for name, text in self.plain.items()
-            if member.fullmatch(text) and "next" not in text.split("_")
-        ]
+        found = [name for name, text in self.plain.items() if member.fullmatch(text)]
+        if alias in ACTIONS:
+            found = [x for x in found if not BY_PRODUCT.fullmatch(self.plain[x][len(alias) + 1 :])]
+        return self._without_successors(found, alias, option)
+
+    def _without_successors(self, family: list[str], alias: str, option: str) -> list[str]:
+        """`obs_x_next` beside `obs_x` is the next row's; `obs_next_stop` alone is a sensor."""
+
+        def stem(name: str) -> str:
+            return "_".join(x for x in self._words(name) if x not in (*SUCCESSOR, "t"))
+
+        marked = [name for name in family if SUCCESSOR.intersection(self._words(name))]
+        present = {stem(name) for name in family if name not in marked}
+        later = [name for name in marked if stem(name) in present or stem(name) == alias]
+        kept = [name for name in family if name not in later]
+        repeats = {stem(name) for name in later}
+        is_partial = later and alias not in repeats and repeats != present
+        if is_partial or any(self._words(x)[-1] == "next" or "tp1" in self._words(x) for x in kept):
+            raise self.ambiguous(family, option)
+        return kept
 
 
 def _in_order(names: list[str]) -> list[str]:

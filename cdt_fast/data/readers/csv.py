@@ -1,9 +1,14 @@
-"""CSV files. PyArrow parses them; Python's own reader finds the header, and a fault's line."""
+"""CSV files. PyArrow parses blocks that have a row on each line, and Python's reader the rest.
 
+PyArrow lets a stray quote swallow lines in silence, and knows no line numbers.
+"""
+
+import bisect
 import csv
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,169 +17,241 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cdt_fast.data.readers import Reading
+from cdt_fast.data.readers.cells import block_of
 from cdt_fast.data.readers.columns import Columns, choose_columns
-from cdt_fast.data.readers.steps import Block, Places, assemble, record_columns
+from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.steps import Block, assemble, record_columns
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
 SEPARATORS = ",;\t|"
 HEAD_LINES, BLOCK_BYTES = 100, 1 << 21  # where the header may be; the longest line
-WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+ESCAPE = "surrogateescape"  # bytes of another encoding matter only in the cells that are used
+NUMBER = re.compile(r'[\s"]*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?[\s"]*', re.IGNORECASE)
+GROUPED, DECIMAL_COMMA = r"^ *-?\d{1,3}(\.\d{3})* *$", r"^ *-?([\d.]+,(\d\d?|\d{4,})|0,\d+) *$"
 
 
-def read(path: Path, reading: Reading, is_one_episode: bool = False) -> Iterator[Chunk]:
+def read(path: Path, reading: Reading) -> Iterator[Chunk]:
+    encoding = reading.layout.encoding or "utf-8"
     try:
-        table = _Table(path, reading, is_one_episode)
-        columns = table.columns
-        record_columns(str(path), reading, columns, dict.fromkeys(columns.used, 1))
-        for chunk in assemble(table.blocks(), columns, reading, table.places, is_one_episode):
-            if reading.all_actions_whole is not False:
-                reading.all_actions_whole = bool((chunk.actions % 1 == 0).all())
-            yield chunk
-    except (pa.ArrowException, OSError, csv.Error) as error:
-        raise InputError(
-            f"{path}: the file is cut off or damaged, or a quote is never closed ({error})."
-        ) from error
+        stream = pa.input_stream(path, COMPRESSIONS.get(path.suffix.lower()))
+        with io.TextIOWrapper(stream, encoding, ESCAPE) as text:
+            table = _Table(path, text, reading)
+            for chunk in assemble(table.blocks(), table.columns, reading, table.places):
+                if reading.all_actions_whole is not False:
+                    reading.all_actions_whole = bool((chunk.actions % 1 == 0).all())
+                yield chunk
+    except UnicodeError as error:
+        raise _wrong_encoding(str(path), encoding) from error
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: the file is cut off or damaged ({error}).") from error
+
+
+def _wrong_encoding(where: str, encoding: str) -> InputError:
+    return InputError(
+        f"{where}: this is not text in {encoding.upper()}. Name its encoding: Windows programs "
+        "often need --encoding cp1252 or, for UTF-16, --encoding utf-16."
+    )
+
+
+class _Lines:
+    """The line on which each row of a file begins. It holds only the rows where that jumps."""
+
+    def __init__(self) -> None:
+        self._rows, self._shifts = [0], [0]
+
+    def add(self, start: int, lines: np.ndarray) -> None:
+        shifts = lines - np.arange(start, start + len(lines))
+        jumps = np.flatnonzero(np.diff(shifts, prepend=self._shifts[-1]))
+        self._rows += (start + jumps).tolist()
+        self._shifts += shifts[jumps].tolist()
+
+    def __call__(self, row: int) -> str:
+        return f"line {row + self._shifts[bisect.bisect_right(self._rows, row) - 1]}"
 
 
 class _Table:
-    def __init__(self, path: Path, reading: Reading, is_one_episode: bool) -> None:
-        self.path, self.layout = path, reading.layout
-        self.places = Places(str(path), self._line_of, "column ")
-        with pa.input_stream(path) as stream:
-            head = stream.read(BLOCK_BYTES)
-        if b"\0" in head[:1024]:
-            raise InputError(f"{path}: this is UTF-16 or not text. Save it as CSV in UTF-8.")
+    def __init__(self, path: Path, text: io.TextIOWrapper, reading: Reading) -> None:
+        self.path, self.text, self.layout = path, text, reading.layout
+        self.line, self.lines = 0, _Lines()  # how many have been read
+        self.places = Places(str(path), self.lines, "column ")
+        columns = self._find_header()
+        widths = dict.fromkeys(columns.used, 1)
+        self.columns = record_columns(self._here(), reading, self.names, columns, widths)
+        self.index = {name: self.names.index(name) for name in columns.used}
 
-        # The header is the first line that has the columns. Failing that, the widest is to blame.
-        self.offset, faults = 0, []
-        for self.header_line, line in enumerate(head.splitlines(True)[:HEAD_LINES], 1):
-            self.offset += len(line)
-            text = line.decode("utf-8-sig", "replace").lstrip("# ")  # as np.savetxt marks it
-            self.separator = max(SEPARATORS, key=lambda x: len(_cells(text, x)))
-            self.names = _cells(text, self.separator)
-            where = f"{path}, line {self.header_line}"
+    def _here(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def _read_line(self, before: str = "") -> str:
+        """The rest of the line in which `before`, a block of text, stops."""
+        line = self.text.readline(BLOCK_BYTES + 1)
+        if len(line) + len(before) - before.rfind("\n") - 1 > BLOCK_BYTES:
+            number = self.line + before.count("\n") + 1
+            raise InputError(
+                f"{self.path}, line {number}: it is longer than the limit of {BLOCK_BYTES >> 20} "
+                "MiB. Each step needs a line of its own."
+            )
+        return line
+
+    def _find_header(self) -> Columns:
+        """The first line that has the columns. Failing that, the widest is to blame."""
+        faults, encoding = [], self.layout.encoding or "utf-8"
+        while self.line < HEAD_LINES and (line := self._read_line()):
+            self.line += 1
+            if "\0" in line:
+                raise _wrong_encoding(str(self.path), encoding)
+            line = line.lstrip("\ufeff# ")  # as np.savetxt marks it
+            self.separator = max(SEPARATORS, key=lambda x: len(_header_cells(line, x)))
+            self.names = _header_cells(line, self.separator)
+            filled = list(filter(None, self.names))
             try:
-                self.columns: Columns = choose_columns(
-                    where, self.names, self.layout, True, is_one_episode
-                )
-                return
+                columns = choose_columns(self._here(), self.names, self.layout, True)
             except InputError as error:
-                faults.append((len(list(filter(None, self.names))), error))
+                fault = error if _is_decoded(line) else _wrong_encoding(self._here(), encoding)
+                if 2 * sum(bool(NUMBER.fullmatch(x)) for x in filled) > len(filled):
+                    fault = InputError(
+                        f"{self._here()}: it holds numbers, and no header comes before it. Add a "
+                        "first line that names the columns, such as obs_0,action_0,reward,done."
+                    )
+                    filled = filled[:2]  # so that a header above, if there is one, is blamed
+                faults.append((len(filled), fault))
+                continue
+            if not _is_decoded("".join(columns.used)):
+                raise _wrong_encoding(self._here(), encoding)
+            self.names = [x.encode(errors="replace").decode() for x in self.names]
+            return columns
         if not faults:
-            raise InputError(f"{path}: the file is empty.")
+            raise InputError(f"{self.path}: the file is empty.")
         raise max(faults, key=lambda fault: fault[0])[1]
 
     def blocks(self) -> Iterator[Block]:
-        start, index = 0, {name: i for i, name in enumerate(self.names)}
-        for batch in self._batches():
-            if pc.any(_is_empty(batch.column(index[self.columns.reward]))).as_py():
-                blank = np.all([_is_empty(column) for column in batch.columns], 0)
-                batch = batch.filter(~blank)
-            block, faults = {}, []
-            for name in self.columns.used:
-                cells = pc.ascii_trim_whitespace(batch.column(index[name]))
-                try:
-                    block[name] = self._values(name, cells)[:, None]
-                except pa.ArrowInvalid:
-                    faults.append((*self._first_unreadable(name, cells), name))
-            if faults:
-                row, cause, name = min(faults)
-                raise self.places.fault(start + row, name, cause)
+        start, comma = 0, self.layout.decimal_comma
+        while text := self.text.read(BLOCK_BYTES):
+            text += self._read_line(text)
+            cells, lines = self._parse_quickly(text) or self._parse_with_care(text)
+            if pc.any(_is_empty(cells[self.index[self.columns.reward]])).as_py():
+                filled = ~np.all([_is_empty(column) for column in cells], 0)
+                cells, lines = [column.filter(filled) for column in cells], lines[filled]
+            if not len(lines):
+                continue
+            self.lines.add(start, lines)
+            used = {name: cells[i] for name, i in self.index.items()}
+            block = block_of(used, self.columns, self.places, start, comma)
+            if not (start or comma):
+                self._check_points(cells)
             yield block
-            start += batch.num_rows
+            start += len(lines)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        """Of text cells, in every column: a row is blank only if all of them are."""
+    def _parse_quickly(self, text: str) -> tuple[list[pa.Array], np.ndarray] | None:
+        """Text cells by column, and each row's line; or nothing, unless each line is a row."""
         keys = list(map(str, range(len(self.names))))
-        blank = self.separator + '" \t'
-        options = (
-            pyarrow.csv.ReadOptions(column_names=keys, block_size=BLOCK_BYTES, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(keys, pa.string())
-            ),
-        )
-        with pa.input_stream(self.path) as stream:
-            stream.read(self.offset)
-            try:
-                yield from pyarrow.csv.open_csv(stream, *options)
-            except pa.ArrowInvalid:
-                if self._check_row_lengths():
-                    raise
-
-    def _values(self, name: str, cells: pa.Array) -> np.ndarray:
-        if name == self.columns.episode:
-            return cells.view(pa.binary()).to_numpy(zero_copy_only=False)
-        if self.layout.decimal_comma:  # a point would group thousands, so it is made unreadable
-            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        # A last row of empty cells goes missing if a quote is still open.
+        body = f"{text.removesuffix(chr(10))}\n{self.separator * (len(keys) - 1)}\n"
+        content = body.encode(errors=ESCAPE)
         try:
-            return pc.cast(cells, pa.float64()).to_numpy()
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(content),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=keys
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(keys, pa.string())
+                ),
+            )
         except pa.ArrowInvalid:
-            if name not in self.columns.flags and name not in self.columns.observations:
-                raise
-        found = pc.index_in(pc.ascii_lower(cells), pa.array(WORDS))
-        cells = pc.coalesce(pa.array(WORDS.values()).take(found), cells)
-        return pc.cast(cells, pa.float64()).to_numpy()
+            return None
+        rows = table.num_rows - 1
+        if rows + 1 != np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")):
+            return None
+        self.line += rows
+        cells = [column.chunk(0)[:rows] for column in table.combine_chunks().columns]
+        return cells, np.arange(self.line - rows, self.line) + 1
 
-    def _first_unreadable(self, name: str, cells: pa.Array) -> tuple[int, str]:
-        low, high = 0, len(cells)
-        while high - low > 1:
-            middle = (low + high) // 2
-            try:
-                self._values(name, cells[low:middle])
-                low = middle
-            except pa.ArrowInvalid:
-                high = middle
-        text = cells.view(pa.binary())[low].as_py().decode(errors="replace")[:40]
-        if not text:
-            return low, "the value is missing. Fill it in, or remove that episode."
-        advice = "Write plain numbers, such as -1234.5."
-        if self.layout.decimal_comma:
-            advice = "With --decimal-comma, write plain numbers such as -1234,5."
-        elif "," in text:
-            advice = "If the comma is a decimal mark, add --decimal-comma; thousands take no mark."
-        return low, f"{text!r} is not a number. {advice}"
+    def _parse_with_care(self, text: str) -> tuple[list[pa.Array], np.ndarray]:
+        """The same for any text. A row that runs past its end is read on from the file."""
+        block, record = io.StringIO(text), list[str]()
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, with the line on which it begins."""
-        with pa.input_stream(self.path) as stream:
-            stream.read(self.offset)
-            text = io.TextIOWrapper(stream, "utf-8", "replace", newline="")
-            rows, line = csv.reader(text, delimiter=self.separator), self.header_line + 1
+        def source() -> Iterator[str]:
+            for line in itertools.chain(block, iter(self._read_line, "")):
+                record.append(line)
+                yield line
+            record.append("")  # only an open quote asks for more
+
+        rows, lines, reader = [], [], self._reader(source())
+        while block.tell() < len(text):
+            where = f"{self.path}, line {self.line + 1}"
             try:
-                for cells in rows:
-                    if any(cell.strip() for cell in cells):
-                        yield line, cells
-                    line = self.header_line + rows.line_num + 1
+                cells = next(reader)
+                if len(record) > 1:
+                    self._check_quotes(record)
             except csv.Error as error:
                 raise InputError(
-                    f"{self.path}, line {line}: a quote is never closed, or a field is too long."
+                    f"{where}: a quote is never closed, or only in a later row, or a field is too "
+                    'long. Remove the quote, or write it twice inside quotes: "5"" pipe".'
                 ) from error
+            if any(cell.strip() for cell in cells):
+                if len(cells) != len(self.names):
+                    is_short = len(cells) < len(self.names)
+                    raise InputError(
+                        f"{where}: this row has {len(cells)} field(s), and the header "
+                        f"{len(self.names)}. It may have been "
+                        f"{'cut off' if is_short else 'split by a stray separator'}. Fix or "
+                        "remove it."
+                    )
+                rows.append([cell.encode(errors=ESCAPE) for cell in cells])
+                lines.append(self.line + 1)
+            self.line += len(record)
+            record.clear()
+        by_column = list(zip(*rows, strict=True)) or [()] * len(self.names)
+        return [pa.array(x, pa.binary()).view(pa.string()) for x in by_column], np.array(lines, int)
 
-    def _line_of(self, row: int) -> str:
-        return f"line {next(itertools.islice(self._rows(), row, None))[0]}"
+    def _reader(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=strict)
 
-    def _check_row_lengths(self) -> bool:
-        """Returns whether there are any rows."""
-        cells = None
-        for line, cells in self._rows():
-            if len(cells) != len(self.names):
-                cause = "cut off" if len(cells) < len(self.names) else "split by a stray separator"
-                raise InputError(
-                    f"{self.path}, line {line}: this row has {len(cells)} field(s), and the header "
-                    f"{len(self.names)}. It may have been {cause}. Fix or remove it."
-                )
-        return cells is not None
+    def _check_quotes(self, record: Sequence[str]) -> None:
+        """A note may have several lines. Two stray quotes look like one, but with rows in it."""
+        next(self._reader(record, strict=True))
+        at, split = self.index[self.columns.reward], [x.split(self.separator) for x in record]
+        if sum(len(x) >= len(self.names) and bool(NUMBER.fullmatch(x[at])) for x in split) > 1:
+            raise csv.Error
+
+    def _check_points(self, cells: list[pa.Array]) -> None:
+        """Where other columns have decimal commas, 1.178 is likely to be over a thousand."""
+
+        def matches(column: pa.Array, pattern: str) -> np.ndarray:
+            found = pc.match_substring_regex(column[:1_000].view(pa.binary()), pattern)
+            return found.to_numpy(zero_copy_only=False)
+
+        for name in self.columns.values:
+            column = cells[self.index[name]]
+            points = matches(column, r"[1-9]\d*\.")
+            if not (points.any() and matches(column, GROUPED).all()):
+                continue
+            for other, others in zip(self.names, cells, strict=True):
+                if matches(others, DECIMAL_COMMA).any():
+                    raise self.places.fault(
+                        row := int(points.argmax()),
+                        name,
+                        f"the point in {column[row].as_py()!r} may group thousands, since {other} "
+                        "has decimal commas. Save the file with one decimal mark, and none for "
+                        "thousands.",
+                    )
+            return
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+def _header_cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # a field too long to be a name
+        return []
     return [cell.strip() for cell in cells]
+
+
+def _is_decoded(text: str) -> bool:
+    return not re.search("[\udc80-\udcff]", text)
 
 
 def _is_empty(cells: pa.Array) -> pa.Array:

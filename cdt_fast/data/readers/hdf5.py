@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.arrays import read_arrays
+from cdt_fast.data.readers.arrays import read_arrays, without_flags
 from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
@@ -28,13 +28,16 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
                 raise discrete_actions(str(path), "marked discrete_action")
 
             episodes = _d3rlpy_episodes(path, file) if "num_episodes" in file else []
-            if not episodes and "data/demo_0" in file:
+            if not episodes and isinstance(file.get("data"), h5py.Group):
                 episodes = _robomimic_episodes(file["data"])
-            for name, arrays in episodes:
+            for name, members in episodes:
+                reading.ledger.parts_are, arrays = "episodes", without_flags(members, reading)
                 yield from read_arrays(f"{path}, {name}", arrays, reading, True, _open)
             if not episodes:
                 yield from read_arrays(str(path), _members(file), reading, False, _open)
-    except (OSError, KeyError, RuntimeError) as error:
+    except InputError:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
         raise InputError(
             f"{path}: the file is cut off or damaged ({error}). Download or save it again."
         ) from error

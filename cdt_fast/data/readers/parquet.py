@@ -1,8 +1,13 @@
-"""Parquet files. A column may hold a number, a list of numbers or a struct of either."""
+"""Parquet files. A column may hold a number, a list of numbers or a struct of either.
+
+A row is a step or, if its reward is a list, an episode.
+"""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,55 +16,119 @@ import pyarrow.parquet
 
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
+from cdt_fast.data.readers.arrays import read_arrays
+from cdt_fast.data.readers.cells import LISTS, block_of, is_text
 from cdt_fast.data.readers.columns import Columns, choose_columns
-from cdt_fast.data.readers.steps import Block, Places, assemble, discrete_actions, record_columns
+from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.steps import Block, assemble, discrete_actions, record_columns
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 Route = tuple[str, ...]  # a column's name, then its keys in each struct
 
 
-def read(path: Path, reading: Reading, is_one_episode: bool = False) -> Iterator[Chunk]:
+def read(path: Path, reading: Reading) -> Iterator[Chunk]:
     try:
         # With a buffer and no read-ahead, a row group of any size is read piece by piece.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
-            yield from _chunks(str(path), file, reading, is_one_episode)
-    except (pa.ArrowException, OSError) as error:
+        with pyarrow.parquet.ParquetFile(
+            path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            yield from _Table(str(path), file, reading).chunks()
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{path}: the file is cut off or damaged ({error}). Download or save it again."
         ) from error
 
 
-def _chunks(
-    where: str, file: pyarrow.parquet.ParquetFile, reading: Reading, is_one_episode: bool
-) -> Iterator[Chunk]:
-    found = [leaf for field in file.schema_arrow for leaf in _leaves(field)]
-    names = ["/".join(route) for route, _ in found]
-    columns = choose_columns(where, names, reading.layout, True, is_one_episode)
-    leaves = {name: found[names.index(name)] for name in columns.used}
-    for name, (_, kind) in leaves.items():
-        _check_kind(where, name, kind, columns, reading)
-    places, steps = Places(where, kind="column "), file.metadata.num_rows
-    roots = list(dict.fromkeys(route[0] for route, _ in leaves.values()))
-    if not steps:
-        return
+class _Table:
+    def __init__(self, where: str, file: pyarrow.parquet.ParquetFile, reading: Reading) -> None:
+        self.where, self.file, self.reading = where, file, reading
+        found = [leaf for field in file.schema_arrow for leaf in _leaves(field)]
+        self.names = ["/".join(route) for route, _ in found]
+        self.columns = choose_columns(where, self.names, reading.layout, True)
+        leaves = {name: found[self.names.index(name)] for name in self.columns.used}
+        self.routes = {name: route for name, (route, _) in leaves.items()}
+        self.kinds = {name: kind for name, (_, kind) in leaves.items()}
 
-    first = next(file.iter_batches(1, columns=roots))
-    widths = {name: _width(_cells(first, route)) for name, (route, _) in leaves.items()}
-    record_columns(where, reading, columns, widths, steps)
+    def batches(self, size: int, names: list[str]) -> Iterator[dict[str, pa.Array]]:
+        roots = list(dict.fromkeys(self.routes[name][0] for name in names))
+        for batch in self.file.iter_batches(size, columns=roots, use_threads=False):
+            yield {name: _cells(batch, self.routes[name]) for name in names}
 
-    def blocks() -> Iterator[Block]:
-        start, size = 0, max(readers.CHUNK_NUMBERS // sum(widths.values()), 1)
-        for batch in file.iter_batches(size, columns=roots, use_threads=False):
-            yield {
-                name: _values(_cells(batch, route), widths[name], places, name, start)
-                for name, (route, _) in leaves.items()
-            }
-            start += batch.num_rows
-            reading.progress(start, steps)
+    def chunks(self) -> Iterator[Chunk]:
+        if not self.file.metadata.num_rows:
+            return iter(())
+        return self._episodes() if self._has_a_row_an_episode() else self._steps()
 
-    yield from assemble(blocks(), columns, reading, places, is_one_episode)
+    def _has_a_row_an_episode(self) -> bool:
+        """Not if the lists could as well be one step's rewards for several aims."""
+        reward = self.columns.reward
+        if not isinstance(_storage(self.kinds[reward]), LISTS):
+            return False
+        lengths = set()
+        for batch in self.batches(1_024, [reward]):
+            lengths |= set(pc.list_value_length(batch[reward]).drop_null().unique().to_pylist())
+        others = [self.kinds[name] for name in self.columns.used if name not in self.columns.values]
+        others += [
+            getattr(_storage(self.kinds[x]), "value_type", None) for x in self.columns.values
+        ]
+        is_nested = any(isinstance(_storage(kind), (*LISTS, pa.StructType)) for kind in others)
+        return len(lengths) > 1 or (is_nested and lengths != {1})
+
+    def _episodes(self) -> Iterator[Chunk]:
+        reading, columns, number = self.reading, self.columns, itertools.count()
+        # With an episode column, a row may be a piece of an episode, as a file may.
+        reading.ledger.parts_are = "files" if columns.episode else "episodes"
+        for batch in self.batches(16, columns.used):
+            for row in range(len(batch[columns.reward])):
+                where = f"{self.where}, row {next(number)} (from 0)"
+                named = {name: _dense(cells[row : row + 1])[0] for name, cells in batch.items()}
+                for name in columns.labels:
+                    if not np.ndim(named[name]):
+                        named[name] = np.full(np.shape(named[columns.reward])[:1], named[name])
+                yield from read_arrays(where, named, reading, True, table=True)
+
+    def _steps(self) -> Iterator[Chunk]:
+        where, reading, steps = self.where, self.reading, self.file.metadata.num_rows
+        nested = [name for name, kind in self.kinds.items() if pa.types.is_nested(_storage(kind))]
+        columns = self.columns.without(list(filter(self.columns.is_hint, nested)))
+        self._check_kinds(columns)
+        first = next(self.batches(1, columns.used), None)
+        if first is None:
+            raise pa.ArrowInvalid("its rows are missing")
+        widths = {name: _width(cells) for name, cells in first.items()}
+        columns = record_columns(where, reading, self.names, columns, widths, steps)
+        places, comma = Places(where, kind="column "), reading.layout.decimal_comma
+
+        def blocks() -> Iterator[Block]:
+            start, size = 0, max(readers.CHUNK_NUMBERS // sum(widths.values()), 1)
+            for batch in self.batches(size, columns.used):
+                flat = {x: _flat(cells, widths[x], places, x, start) for x, cells in batch.items()}
+                yield block_of(flat, columns, places, start, comma)
+                start += len(batch[columns.reward])
+                reading.progress(start, steps)
+            if start != steps:
+                raise pa.ArrowInvalid(f"{start:,} of its {steps:,} rows are there")
+
+        yield from assemble(blocks(), columns, reading, places)
+
+    def _check_kinds(self, columns: Columns) -> None:
+        whole = []
+        for name in columns.numbers:
+            kind = _storage(self.kinds[name])
+            number = kind.value_type if isinstance(kind, LISTS) else kind
+            is_whole = pa.types.is_integer(number) or pa.types.is_boolean(number)
+            is_real = pa.types.is_floating(number) or pa.types.is_decimal(number)
+            is_flat = sum(size > 1 for size in getattr(self.kinds[name], "shape", ())) < 2
+            if not (is_flat and (is_whole or is_real or is_text(number))):
+                raise InputError(
+                    f"{self.where}: the column {name} is of type {self.kinds[name]}. It must hold "
+                    "numbers or flat lists of them; images are not supported. Choose the others "
+                    "with --observation-columns."
+                )
+            whole += [number] if name in columns.actions and not is_real else []
+        if len(whole) == len(columns.actions) and not self.reading.layout.continuous_actions:
+            raise discrete_actions(self.where, f"of type {whole[0]}")
 
 
 def _leaves(field: pa.Field, outer: Route = ()) -> Iterator[tuple[Route, pa.DataType]]:
@@ -71,44 +140,47 @@ def _leaves(field: pa.Field, outer: Route = ()) -> Iterator[tuple[Route, pa.Data
         yield route, field.type
 
 
-def _check_kind(
-    where: str, name: str, kind: pa.DataType, columns: Columns, reading: Reading
-) -> None:
-    number = kind.value_type if isinstance(kind, LISTS) else kind
-    is_real = pa.types.is_floating(number) or pa.types.is_decimal(number)
-    if name == columns.episode:
-        return
-    if not (is_real or pa.types.is_integer(number) or pa.types.is_boolean(number)):
-        raise InputError(
-            f"{where}: the column {name} is of type {kind}. It must hold numbers or flat lists of "
-            "them; images and text are not supported."
-        )
-    if name in columns.actions and not (is_real or reading.layout.continuous_actions):
-        raise discrete_actions(where, f"of type {number}")
+def _storage(kind: pa.DataType) -> pa.DataType:
+    """What a tensor or a category is made of."""
+    is_category = isinstance(kind, pa.DictionaryType)
+    return kind.value_type if is_category else getattr(kind, "storage_type", kind)
 
 
 def _cells(batch: pa.RecordBatch, route: Route) -> pa.Array:
     cells = batch.column(route[0])
-    return pc.struct_field(cells, list(route[1:])) if route[1:] else cells
+    cells = pc.struct_field(cells, list(route[1:])) if route[1:] else cells
+    if isinstance(cells, pa.DictionaryArray):
+        return cells.dictionary_decode()
+    return getattr(cells, "storage", cells)
 
 
 def _width(cells: pa.Array) -> int:
     return len(cells.flatten()) or 1 if isinstance(cells.type, LISTS) else 1
 
 
-def _values(cells: pa.Array, width: int, places: Places, name: str, start: int) -> np.ndarray:
-    """[rows, width]."""
-    if isinstance(cells.type, LISTS):
-        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-        if (lengths != width).any():
-            row = int((lengths != width).argmax())
-            cause = f"it has {lengths[row]} number(s), and the first row {width}."
-            raise places.fault(start + row, name, cause)
-        cells = cells.flatten()
-    if cells.null_count:
-        row = pc.index(cells.is_null(), True).as_py() // width
-        cause = "the value is missing. Fill it in, or remove that episode."
+def _flat(cells: pa.Array, width: int, places: Places, name: str, start: int) -> pa.Array:
+    """`width` cells for each row, which are null where the list is."""
+    if not isinstance(cells.type, LISTS):
+        return cells
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    if (odd := (lengths != width) & (lengths != 0)).any():
+        row = int(odd.argmax())
+        cause = f"it has {lengths[row]} number(s), and the first row {width}."
         raise places.fault(start + row, name, cause)
-    if pa.types.is_decimal(cells.type):
-        cells = cells.cast(pa.float64())
-    return cells.to_numpy(zero_copy_only=False).reshape(-1, width)
+    if lengths.all():
+        return cells.flatten()
+    present = np.repeat(lengths > 0, width)
+    return cells.flatten().take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def _dense(cells: pa.Array) -> Any:
+    """An array with an axis for each depth of lists; or, if they are uneven, Python's lists."""
+    cells = getattr(cells, "storage", cells)
+    shape, inner = [len(cells)], cells
+    while isinstance(inner.type, LISTS) and len(inner) and not inner.null_count:
+        lengths = pc.list_value_length(inner).unique()
+        shape, inner = [*shape, max(lengths.to_pylist())], inner.flatten()
+        inner = getattr(inner, "storage", inner)
+    if inner.null_count or len(inner) != math.prod(shape) or not pa.types.is_primitive(inner.type):
+        return cells.to_pylist()
+    return inner.to_numpy(zero_copy_only=False).reshape(shape)

@@ -1,28 +1,23 @@
-"""What all readers share: from blocks of named columns to checked chunks."""
+"""What all readers share: from blocks of named columns to checked chunks, and the ledger."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from cdt_fast.data.cache import check_room
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.columns import ACTIONS, OBSERVATIONS, Columns, plain, short
+from cdt_fast.data.readers.episodes import no_ends
+from cdt_fast.data.readers.ledger import Ledger, Places, Role
 from cdt_fast.data.store import Chunk
 from cdt_fast.data.writer import MAX_MAGNITUDE, check_size
 from cdt_fast.errors import InputError
 
-Block = Mapping[str, np.ndarray]  # each column is [rows, width]
-
-
-class Places(NamedTuple):
-    """How errors name a spot in the source."""
-
-    where: str
-    row: Callable[[int], str] = "row {} (from 0)".format
-    kind: str = ""  # what goes before a column's name
-
-    def fault(self, row: int, column: str, cause: str) -> InputError:
-        return InputError(f"{self.where}, {self.row(row)}, {self.kind}{column}: {cause}")
+Block = Mapping[str, np.ndarray]  # each column is [rows, width], and masked where it has no value
+WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "on": "1", "off": "0"}
+MISSING = "the value is missing. Fill it in, or remove that episode."
 
 
 def discrete_actions(where: str, evidence: str) -> InputError:
@@ -33,116 +28,180 @@ def discrete_actions(where: str, evidence: str) -> InputError:
 
 
 def record_columns(
-    where: str, reading: Reading, columns: Columns, widths: Mapping[str, int], steps: int = 0
-) -> None:
-    """Refuses sizes past the limits, and notes the order in which vectors are put together."""
-    for name in (columns.reward, *columns.flags, columns.episode):
-        if name is not None and widths[name] != 1:
+    where: str,
+    reading: Reading,
+    names: Sequence[str],
+    columns: Columns,
+    widths: Mapping[str, int],
+    steps: int = 0,
+) -> Columns:
+    """Refuses sizes past the limits, and notes the columns. Returns them in the source's order."""
+    for name in (columns.reward, *columns.flags, *columns.starts, *columns.labels, *columns.clocks):
+        if widths[name] != 1:
             raise InputError(f"{where}: {name} has {widths[name]} numbers a step; it needs one.")
+    told = columns.flags or columns.starts or columns.episode or columns.step or columns.workers
+    if not (told or reading.layout.episode_steps) and reading.ledger.parts_are == "one file":
+        raise no_ends(where, names)
     vectors = {"observation": columns.observations, "action": columns.actions}
-    sizes = [sum(widths[name] for name in names) for names in vectors.values()]
+    sizes = [sum(widths[name] for name in found) for found in vectors.values()]
     check_size(where, steps, *sizes)
+    check_room(where, 4 * steps * (sum(sizes) + 2))
     reading.record(where, "observation_and_action_sizes", sizes)
-    reading.facts.setdefault("reward_column", columns.reward)
-    for role, names in vectors.items():
-        unnamed = len(names) == 1 and plain(names[0]) in (*OBSERVATIONS, *ACTIONS)
-        fields = [] if unnamed else [[short(name), widths[name]] for name in names]
+    for role, found in vectors.items():
+        earlier = {name: i for i, (name, _) in enumerate(reading.facts.get(f"{role}_fields", ()))}
+        vectors[role] = found = sorted(found, key=lambda name: earlier.get(short(name), 0))
+        unnamed = len(found) == 1 and plain(found[0]) in (*OBSERVATIONS, *ACTIONS)
+        fields = [] if unnamed else [[short(name), widths[name]] for name in found]
         reading.record(where, f"{role}_fields", fields)
+    columns = columns._replace(observations=vectors["observation"], actions=vectors["action"])
+    if not reading.value_names:
+        used = set(columns.used)
+        reading.value_names = [
+            _column(name, i, widths[name]) for name in columns.values for i in range(widths[name])
+        ]
+        reading.facts["reward_column"] = columns.reward
+        reading.facts["unused_columns"] = [name for name in names if name and name not in used]
+    return columns
 
 
 def assemble(
-    blocks: Iterable[Block],
-    columns: Columns,
-    reading: Reading,
-    places: Places,
-    is_one_episode: bool = False,
+    blocks: Iterable[Block], columns: Columns, reading: Reading, places: Places
 ) -> Iterator[Chunk]:
-    """A chunk is held back until the next row shows whether its episode goes on."""
-    every, ids = reading.layout.episode_steps, _EpisodeIds(places, columns.episode or "")
-    held, start = None, 0
+    """One part of the source."""
+    ledger, start = reading.ledger, 0
+    ledger.begin_part(places)
     for block in blocks:
-        rows = len(block[columns.reward])
+        rows, closing = len(block[columns.reward]), None
         if not rows:
             continue
-        chunk = Chunk(
-            _joined(block, columns.observations),
-            _joined(block, columns.actions),
-            block[columns.reward][:, 0],
-            np.zeros(rows, bool),
-        )
-        if not all(np.abs(x, dtype=np.float64).max() <= MAX_MAGNITUDE for x in chunk[:3]):
-            raise _first_bad_value(block, columns, places, start)
-        for name in columns.flags:
-            chunk.ends[:] |= _flags(block[name][:, 0], name, places, start)
-        if every:
-            chunk.ends[(-start - 1) % every :: every] = True
-        if columns.episode is not None:
-            begins = ids.begins(block[columns.episode][:, 0], start)
-            chunk.ends[:-1] |= begins[1:]
-            if held is not None:
-                held.ends[-1] |= begins[0]
-        if held is not None:
-            yield held
-        held, start = chunk, start + rows
-    ids.check_contiguous()
-    if held is not None:
-        held.ends[-1] |= is_one_episode or columns.episode is not None
-        yield held
+        values = [_joined(block, x) for x in (columns.observations, columns.actions)]
+        values.append(_joined(block, [columns.reward]))
+        steps = values
+        if not all(map(_is_sound, values)):
+            # No action and no reward: if an episode ends there, it is only its last observation.
+            closing = np.isnan(values[1]).all(1) & (np.nan_to_num(values[2][:, 0]) == 0)
+            steps = [x[~closing] for x in values]
+            if not all(map(_is_sound, steps)):
+                raise _first_bad_value(block, columns, places, start, closing)
+            values = [np.where(closing[:, None], 0, x) for x in values]
+            ledger.write("closing", columns.actions[0], closing)
+        reading.rounding.add(steps)
+        _note_evidence(block, columns, ledger, places, start, closing)
+        ledger.rows += rows
+        start += rows
+        yield Chunk(values[0], values[1], values[2][:, 0], np.zeros(rows, bool))
+
+
+def _column(name: str, index: int, width: int) -> str:
+    return name if width == 1 else f"{name} column {index}"
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(values) else values  # type: ignore[attr-defined]
 
 
 def _joined(block: Block, names: list[str]) -> np.ndarray:
-    return block[names[0]] if len(names) == 1 else np.concatenate([block[x] for x in names], 1)
+    parts = [_filled(block[name]) for name in names]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
 
-def _first_bad_value(block: Block, columns: Columns, places: Places, start: int) -> InputError:
+def _is_sound(values: np.ndarray) -> bool:
+    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    return low >= -MAX_MAGNITUDE and high <= MAX_MAGNITUDE
+
+
+def _first_bad_value(
+    block: Block, columns: Columns, places: Places, start: int, closing: np.ndarray
+) -> InputError:
     faults = []
-    for name in (*columns.observations, *columns.actions, columns.reward):
-        table = block[name]
-        bad = ~(np.abs(table, dtype=np.float64) <= MAX_MAGNITUDE)
+    for name in columns.values:
+        table = _filled(block[name]).astype(np.float64)
+        bad = ~(np.abs(table) <= MAX_MAGNITUDE) & ~closing[:, None]
         if bad.any():
             row, column = divmod(int(bad.argmax()), table.shape[1])
-            place = name if table.shape[1] == 1 else f"{name} column {column}"
-            faults.append((row, place, table[row, column]))
+            faults.append((row, _column(name, column, table.shape[1]), block[name][row, column]))
     row, place, value = min(faults, key=lambda fault: fault[0])
+    if value is np.ma.masked:
+        return places.fault(start + row, place, MISSING)
     cause = f"is beyond ±{MAX_MAGNITUDE:g}" if np.isfinite(value) else "is not a finite number"
     return places.fault(start + row, place, f"{value} {cause}. Fix or remove that episode.")
 
 
-def _flags(values: np.ndarray, name: str, places: Places, start: int) -> np.ndarray:
-    odd = (values != 0) & (values != 1)
-    if odd.any():
-        row = int(odd.argmax())
-        raise places.fault(start + row, name, f"{values[row]} is neither 0 nor 1.")
-    return values == 1
+def _note_evidence(
+    block: Block,
+    columns: Columns,
+    ledger: Ledger,
+    places: Places,
+    start: int,
+    closing: np.ndarray | None,
+) -> None:
+    def refuse(rows: np.ndarray, name: str, cause: str) -> None:
+        if rows.any():
+            value = block[name][row := int(rows.argmax()), 0]
+            cause = MISSING if value is np.ma.masked else cause.format(value)
+            raise places.fault(start + row, name, cause)
+
+    role: Role
+    for name in (*columns.flags, *columns.starts):
+        values = _filled(block[name])[:, 0]
+        values = values if closing is None else np.where(closing & (values != values), 0, values)
+        advice = "If it is not a flag, name those that are with --end-flags."
+        refuse((values != 0) & (values != 1), name, f"{{}} is neither 0 nor 1. {advice}")
+        ledger.write("end" if name in columns.flags else "start", name, values == 1)
+
+    codes: dict[Role, np.ndarray] = {}
+    for name in columns.labels:
+        role = "episode" if name in columns.episode else "worker"
+        labels, blank = _codes(block[name][:, 0])
+        if columns.is_hint(name) and blank.any():
+            ledger.unreadable.add(role)
+        else:
+            refuse(blank, name, "it has no value.")
+        codes[role] = codes[role] * 1_000_003 + labels if role in codes else labels
+        ledger.write(role, name, codes[role])
+
+    for role, names in (("step", columns.step), ("time", columns.time)):
+        ticks = _filled(block[names[0]])[:, 0] if names else np.full(1, np.nan)
+        if ticks.dtype.kind in "mM":
+            ticks = np.where(np.isnat(ticks), np.nan, ticks.view(np.int64))
+        if names and not columns.is_hint(names[0]):
+            refuse(~np.isfinite(ticks), names[0], "{} is not a step or a time.")
+        if np.isfinite(ticks).all():
+            ledger.write(role, names[0], ticks.astype(np.float64))
+        else:
+            ledger.unreadable.add(role)
 
 
-class _EpisodeIds:
-    def __init__(self, places: Places, name: str) -> None:
-        self._places, self._name = places, name
-        self._last: object = None
-        self._hashes: list[np.ndarray] = []
-        self._rows: list[np.ndarray] = []
+def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each label, and which labels are blank."""
+    blank, labels = np.ma.getmaskarray(labels), np.ma.getdata(labels)
+    if labels.dtype.kind in "iub":
+        return labels.astype(np.int64), blank
+    labels = labels.astype(str) if _has_odd_objects(labels) else labels
+    heads = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+    known: dict[Any, int] = {}
+    codes = [
+        known[x] if x in known else known.setdefault(x, _code(x)) for x in labels[heads].tolist()
+    ]
+    numbers = np.repeat(np.array(codes, np.int64), np.diff(heads, append=len(labels)))
+    return numbers, blank | (numbers == _BLANK)
 
-    def begins(self, ids: np.ndarray, start: int) -> np.ndarray:
-        """Whether each row is its episode's first."""
-        missing = ids != ids if ids.dtype.kind in "fiub" else (ids == "") | (ids == b"")
-        if missing.any():
-            raise self._places.fault(start + int(missing.argmax()), self._name, "it has no value.")
-        begins = np.append(not start or ids[0] != self._last, ids[1:] != ids[:-1])
-        self._last = ids[-1]
-        self._hashes.append(np.fromiter((hash(str(x)) for x in ids[begins]), np.int64))
-        self._rows.append(np.flatnonzero(begins) + start)
-        return begins
 
-    def check_contiguous(self) -> None:
-        """Rows of several episodes in turn would pass for many episodes of one step."""
-        if not self._rows:
-            return
-        rows, (_, firsts) = np.concatenate(self._rows), np.unique(np.hstack(self._hashes), True)
-        if len(firsts) < len(rows):
-            raise self._places.fault(
-                int(np.delete(rows, firsts)[0]),
-                self._name,
-                "this episode began earlier, and others came between. Sort the rows by episode "
-                "and then by time, or choose other ends with --end-flags.",
-            )
+_BLANK = -(2**63)
+
+
+def _has_odd_objects(labels: np.ndarray) -> bool:
+    return labels.dtype.kind == "O" and not set(map(type, labels)) <= {str, bytes}
+
+
+def _code(label: Any) -> int:
+    """7, 7.0 and "7" are one label, since a folder's files may differ in type."""
+    text = (
+        label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label)
+    ).strip()
+    if text in ("", "nan", "None", "<NA>", "NaT"):
+        return _BLANK
+    with contextlib.suppress(ValueError):
+        if "_" not in text and abs(number := int(text.removesuffix(".0"))) < 2**63:
+            return number
+    return hash(text)

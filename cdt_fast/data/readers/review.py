@@ -1,0 +1,61 @@
+"""What can be judged only once all of a source's rows are in."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cdt_fast.data.readers import Reading
+from cdt_fast.data.readers.episodes import Episodes, no_ends
+from cdt_fast.data.readers.steps import discrete_actions
+from cdt_fast.data.readers.values import wild_values
+from cdt_fast.data.writer import Arrangement, Statistics
+from cdt_fast.errors import InputError
+
+
+class SourceReview:
+    def __init__(self, source: str, reading: Reading) -> None:
+        self._source, self._reading = source, reading
+        self._order: np.ndarray | None = None
+
+    def arrange(self) -> Arrangement:
+        reading, ledger = self._reading, self._reading.ledger
+        if reading.all_actions_whole and not reading.layout.continuous_actions:
+            raise discrete_actions(self._source, "all whole numbers")
+        episodes = Episodes(ledger, reading.layout)
+        evidence = episodes.evidence()
+        is_told = evidence or {"end", "start", "episode"} & ledger.names.keys()
+        if not is_told and ledger.parts_are == "one file":
+            raise no_ends(self._source, [*ledger.names.values(), *reading.facts["unused_columns"]])
+        arrangement = episodes.arrangement()
+        self._order = arrangement.order
+        reading.facts["ends_from"] = evidence
+        reading.facts["ordered_by"] = [] if self._order is None else episodes.rows.ordered_by
+        reading.facts["closing_rows"] = int(episodes.rows.closing.sum())
+        return arrangement
+
+    def check(
+        self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray
+    ) -> None:
+        reading, before = self._reading, 0
+        if reading.layout.keep_extremes:
+            return
+        for name, array in arrays.items():
+            for wild in wild_values(name, array, statistics[name], starts):
+                others = f" It is the first of {wild.how_many:,} such." if wild.how_many > 1 else ""
+                raise reading.ledger.fault(
+                    wild.row if self._order is None else int(self._order[wild.row]),
+                    reading.value_names[before + wild.column],
+                    f"{wild.value:.7g} is far from the other values, which lie from {wild.low:.4g} "
+                    f"to {wild.high:.4g}, and would set the scale for all of them.{others} Fix or "
+                    "remove that episode. If the value is real, add --keep-extremes.",
+                )
+            before += array[0].size
+        if loss := reading.rounding.first_loss():
+            column, level, moves = loss
+            base = round(level, -int(np.floor(np.log10(moves))))
+            raise InputError(
+                f"{self._source}, {reading.value_names[column]}: it moves by about {moves:.2g} "
+                f"around {base:.15g}, which is too little for float32. Subtract {base:.15g} from "
+                "it, in the data and when acting; or, if the movement means nothing, round it away "
+                "or add --keep-extremes."
+            )
