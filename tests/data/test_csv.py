@@ -137,3 +137,74 @@ def test_ends_and_line_numbers_hold_across_blocks(load, monkeypatch):
     assert np.diff(load(text).episode_starts).tolist() == lengths
     with pytest.raises(InputError, match="line 153, column obs_0: 'x'"):
         load(f"{text}\n50,x{',0' * 8}\n")
+
+
+def with_notes(notes, rows=40):
+    lines = [f"{i}.5,0.25,1,{int(i % 20 == 19)},{notes.get(i, 'ok')}\n" for i in range(rows)]
+    return "obs,action,reward,done,note\n" + "".join(lines)
+
+
+@pytest.mark.parametrize("block", [100, 1 << 21])
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {7: '"stuck'},
+        {7: '"stuck', 30: '"free'},
+        {7: '"stuck', 30: 'pipe 5"'},
+        {7: '"stuck', 8: 'pipe 5"'},
+        {7: '"stuck', 9: '"a, b"'},
+        {39: '"stuck'},
+    ],
+)
+def test_a_stray_quote_is_refused_at_its_line(notes, block, load, monkeypatch):
+    monkeypatch.setattr("cdt_fast.data.readers.csv.BLOCK_BYTES", block)
+    with pytest.raises(InputError, match=f"line {min(notes) + 2}: a quote is never closed"):
+        load(with_notes(notes))
+
+
+@pytest.mark.parametrize("block", [100, 1 << 21])
+@pytest.mark.parametrize(
+    "note", ['5" pipe', ' "hot, wet"', '"a ""b"""', '"a,\n\nb, c, d, e, f, g"', '"big" valve']
+)
+def test_quotes_that_lose_no_row_are_read_and_lines_still_counted(note, block, load, monkeypatch):
+    monkeypatch.setattr("cdt_fast.data.readers.csv.BLOCK_BYTES", block)
+    text = with_notes(dict.fromkeys(range(40), note))
+    assert load(text).fingerprint == load(with_notes({})).fingerprint
+    with pytest.raises(InputError, match=f"line {len(text.splitlines()) + 1}, column obs"):
+        load(f"{text}x,0,0,0,\n")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be"])
+def test_another_encoding_is_refused_by_name_and_read_when_named(encoding, load):
+    content = CLEAN.replace("obs_0,obs_1", "obs_x °C,obs_y").encode(encoding)
+    with pytest.raises(InputError, match=r"not text in UTF-8.*--encoding"):
+        load(content)
+    data = load(content, encoding=encoding)
+    assert data.fields("observation")[0] == ("obs_x °C", 1)
+    assert data.fingerprint == load(CLEAN).fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "rot13", "utf-16"])
+def test_a_wrong_encoding_is_named(encoding, load):
+    with pytest.raises(InputError, match=f"(?i){encoding}"):
+        load(CLEAN, encoding=encoding)
+
+
+def test_a_short_row_in_another_encoding_gets_its_error_alone(load, capfd):
+    with pytest.raises(InputError, match="line 6: this row has 2 field"):
+        load(CLEAN.encode() + b"21\xb0,1\n")
+    assert not capfd.readouterr().err
+
+
+def test_a_point_that_may_group_thousands_is_refused(load):
+    text = "obs;action;reward;done;level\n987;40;1;0;{}\n1.178;50;2;1;4\n"
+    with pytest.raises(InputError, match=r"line 3, column obs: .*'1\.178' may group thousands"):
+        load(text.format("3,5"), continuous_actions=True)
+    assert load(text.format("3.5"), continuous_actions=True).observations[1] == np.float32(1.178)
+
+
+@pytest.mark.parametrize("before", ["", CLEAN])
+def test_a_line_past_the_limit_is_refused_without_being_read(before, load):
+    endless = gzip.compress(before.encode()) + gzip.compress(b"1" * 10**6) * 5_000
+    with pytest.raises(InputError, match=f"line {len(before.splitlines()) + 1}: it is longer"):
+        load(endless, "logs.csv.gz")

@@ -117,6 +117,7 @@ class Episodes:
             self.ends |= crossings
         elif layout.between_files is None:
             self._settle_files(crossings)
+            self._check_order_of_files()
 
         unproven = rows.resumes & ~self.ends & ~rows.continues
         if "episode" in self.ledger.names and not rows.has_counter:
@@ -161,6 +162,26 @@ class Episodes:
             "the file before this one stops in the middle of an episode. If the episode goes on "
             "here, add --between-files join; if it was cut short, --between-files end.",
         )
+
+    def _check_order_of_files(self) -> None:
+        """A file must not take up the count where another, which is not before it, left off."""
+        rows = self.rows
+        if self.ledger.parts_are != "files" or not rows.restarts.any() or self.by_id.any():
+            return
+        step = rows.clocks["step"]
+        edges = np.flatnonzero(np.append(self.ends & changes(rows.part) | self.by_worker, True))
+        firsts = np.append(0, edges[:-1] + 1)
+        is_flagged = np.any([np.zeros(len(edges)), *(x[edges] for x in self.flags.values())], 0)
+        awaited = {(rows.worker[i], step[i] + rows.stride) for i in edges[~is_flagged]}
+        strays = [i for i in firsts if (rows.worker[i], step[i]) in awaited]
+        if len(self.ledger.part_starts) > 1 and strays:
+            raise rows.fault_at(
+                strays[0],
+                self.ledger.names["step"],
+                "it takes up the count of an episode that stops in another file, so the files may "
+                "be out of order. Name them so that they sort in order, or give each episode a "
+                "number in a column. If their order is right, add --between-files join or end.",
+            )
 
     def _check_order(self) -> None:
         rows, inside = self.rows, ~self.ends

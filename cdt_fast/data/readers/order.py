@@ -34,6 +34,7 @@ class Rows:
         self._gather("episode")
         self._doubt_counter()
         self.rises = self.continues = self.restarts = self.nowhere
+        self.stride = 1.0
         if self.has_counter:
             self._sort_by_counter()
             self._read_counter()
@@ -76,7 +77,7 @@ class Rows:
         are_numbers = 0 <= labels.min() <= labels.max() < 2**31
         if self.ordered_by and are_numbers and len(np.unique(labels)) == len(labels):
             return np.argsort(labels)
-        return np.lexsort((-first if self._is_reversed else first, self.part[starts]))
+        return np.argsort(-first if self._is_reversed else first)
 
     def fault_at(self, row: int, column: str | None, cause: str) -> InputError:
         return self.ledger.fault(row if self.source is None else self.source[row], column, cause)
@@ -130,15 +131,15 @@ class Rows:
             self.columns["time", ""] = self.columns.pop(("step", ""))
 
     def _sort_by_counter(self) -> None:
-        together = self.together
-        if ("episode", "") not in self.columns:
-            together &= ~changes(self.part)
-        name, step = self.ledger.names["step"], self.clocks["step"]
-        falls = together & (step[1:] < step[:-1])
-        groups = self.count - together.sum()
-        is_falling = falls.sum() > np.sum(together & (step[1:] > step[:-1]))
-        if not falls.any() or not (is_falling or np.sum(step == step.min()) <= groups):
-            return  # in order, or it counts several episodes
+        """If no count comes twice in an episode. Otherwise, rows are at most turned round."""
+        name, step, together = self.ledger.names["step"], self.clocks["step"], self.together
+        # With no episode column, files may be episodes, whatever their counts.
+        inside = together if ("episode", "") in self.columns else together & ~changes(self.part)
+        falls = inside & (step[1:] < step[:-1])
+        is_falling = falls.sum() > np.sum(inside & (step[1:] > step[:-1]))
+        counts_several = np.sum(step == step.min()) > self.count - together.sum()
+        if not falls.any() or (counts_several and not is_falling):
+            return
         group = np.append(0, np.cumsum(~together))
         order = np.lexsort((step, group))
         if (together & ~changes(step[order])).any():
@@ -157,7 +158,8 @@ class Rows:
         if self._is_named:  # it may be a time, which has ties and may begin anywhere
             falls = step[1:] < step[:-1]
             self.restarts = falls if falls.mean() < 0.1 else self.restarts
-        gains = np.diff(step)
         if self.rises.any():
-            self.continues = gains == np.median(gains[self.rises.argmax() :][:9_999].clip(0))
-            self.continues &= self.rises
+            gains = np.diff(step)
+            some = gains[self.rises.argmax() :][:9_999]
+            self.stride = float(np.quantile(some[some > 0], 0.5, method="lower"))
+            self.continues = gains == self.stride
