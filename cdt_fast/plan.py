@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cdt_fast import resuming
-from cdt_fast.config import TrainConfig, resolve_settings
+from cdt_fast import memory, resuming
+from cdt_fast.config import Settings, TrainConfig, resolve_settings
 from cdt_fast.data.holdout import default_share, held_out_episodes
 from cdt_fast.data.sources import load_dataset, source_id, source_name
 from cdt_fast.data.store import Dataset
@@ -18,7 +18,7 @@ from cdt_fast.fields import describe_fields
 from cdt_fast.matching import match_task
 from cdt_fast.model import Architecture
 from cdt_fast.reporter import Reporter
-from cdt_fast.units import fit_units
+from cdt_fast.units import check_action_units, fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
 # These leave the weights alone.
@@ -58,6 +58,7 @@ class Plan:
         settings = resolve_settings(config, self.preset)
         if named and settings.eval_episodes:
             simulator_name(named)
+        self._sized(settings, (1, 1), time_steps=1, episodes=0)  # too large for any data
 
         source = source_name(config.dataset, named.name if named else None)
         reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
@@ -74,6 +75,8 @@ class Plan:
         held_out = tuple(held_out_episodes(data, self.holdout).tolist())
         self.data = dataclasses.replace(data, held_out=held_out)
 
+        if task is not None and not saved:
+            check_action_units(self.data, task)
         self.units = units = fit_units(self.data, task)
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold
@@ -83,10 +86,22 @@ class Plan:
         self.target_return = units.target_return if asked is None else asked
 
         dims = self.data.observations.shape[1], self.data.actions.shape[1]
-        shape = settings.context, settings.width, settings.layers, settings.heads
-        self.size = Architecture(*dims, *shape, units.time_steps)
+        episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
+        episodes = episodes if self.simulator else 0
+        self.size, self.bytes_needed = self._sized(settings, dims, units.time_steps, episodes)
         subject = task.name if task else Path(source_id(config.dataset)).stem
         self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
+
+    def _sized(
+        self, settings: Settings, dims: tuple[int, int], time_steps: int, episodes: int
+    ) -> tuple[Architecture, int]:
+        """The networks' size and the run's memory, if there is that much."""
+        shape = settings.context, settings.width, settings.layers, settings.heads
+        size = Architecture(*dims, *shape, time_steps)
+        needed = memory.training_bytes(size, settings, self.runtime)
+        needed += memory.acting_bytes(size, episodes, self.runtime)
+        memory.check_fits(needed, self.runtime.device)
+        return size, needed
 
     def recipe(self) -> dict[str, Any]:
         """All that decides the policy."""
@@ -143,9 +158,22 @@ class Plan:
             notes.append(f"the last {facts['unfinished_steps']:,} steps are an episode cut short")
         if clipped:
             notes.append(f"{clipped:,} logged action values are clipped to the task's bounds")
+        if not self.units.scaling.reward_std.any():
+            notes.append(_equal_rewards_note(facts))
+        origin = self.units.target_origin if self.target_return == self.units.target_return else ""
+        notes.append(f"target return {self.target_return:.6g}{origin and f', {origin}'}")
         if self.simulator is not None:
             notes.append(
                 f"evaluating in {self.env_id} with {self.simulator}: "
-                f"{self.settings.eval_episodes} episodes, target return {self.target_return:.6g}"
+                f"{self.settings.eval_episodes} episodes"
             )
         return notes
+
+
+def _equal_rewards_note(facts: dict[str, Any]) -> str:
+    if facts["return_min"] == facts["return_max"]:
+        return "all rewards are equal, so the policy can only imitate the logs"
+    return (
+        "all rewards are equal, so the policy can only imitate the logs, "
+        "and tells episodes apart by their length alone"
+    )

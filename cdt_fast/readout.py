@@ -19,37 +19,39 @@ from cdt_fast.evidence import logged_windows
 from cdt_fast.ops.runtime import Runtime
 from cdt_fast.runs.policy_file import PolicyFile
 
-FITTED_STEPS = 30_000
-RIDGE = 1e-5  # for each step, towards the trained head
-TUNING_SHARE, MOST_TUNING_STEPS, TUNING_BATCH, TUNING_RATE = 0.2, 2_000, 16, 3e-3
+TUNING_BATCH, TUNING_RATE = 16, 3e-3
+RIDGE = 1e-5  # for each logged step, towards the trained head
 
 
 def with_unbiased_rewards(
     contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime
 ) -> PolicyFile:
-    """A new head is cheap, and removes the bias on logged actions.
+    """A new head removes the bias on logged actions, but not on the policy's own.
 
-    But the hinge also taught the layers below to tell a policy's actions from logged ones. Undoing
-    that takes training, which only a finished run is given, and keeps only if it fits no worse.
+    The hinge has taught the layers below to tell the two apart, and undoing that takes training.
     """
-    fitted, error = _with_fitted_head(contents, data, runtime)
-    if contents.steps_trained < contents.steps_planned:
-        return fitted
-    tuned, tuned_error = _with_fitted_head(_tuned(contents, data, settings, runtime), data, runtime)
-    return tuned if tuned_error <= error else fitted
+    done = contents.steps_trained
+    steps, sample = min(max(done // 50, 200), 2_000), 30_000
+    if done < contents.steps_planned:  # this is repeated at each save and evaluation
+        steps, sample = 100, 5_000
+    tuned = _tuned(contents, data, settings, runtime, min(steps, done // 2))
+    (tuned, tuned_error), (untuned, error) = (
+        _with_fitted_head(x, data, runtime, sample) for x in (tuned, contents)
+    )
+    return tuned if tuned_error <= error else untuned  # a short run can undo a long one's work
 
 
 def _with_fitted_head(
-    contents: PolicyFile, data: Dataset, runtime: Runtime
+    contents: PolicyFile, data: Dataset, runtime: Runtime, sample: int
 ) -> tuple[PolicyFile, float]:
-    """By least squares. Also gives the squared error that is left."""
+    """By least squares, on about `sample` steps. Also gives the squared error that is left."""
     actor = Actor(contents.size, contents.weights, runtime)
     weight, bias = (contents.weights[f"reward.head.{part}"] for part in ("weight", "bias"))
     head = torch.cat([weight[0], bias]).cpu().double()
     episodes = np.delete(np.arange(len(data.episode_starts) - 1), list(data.held_out))
 
     sums = head.new_zeros(len(head) + 1, len(head) + 1)
-    for windows in logged_windows(contents, data, episodes, FITTED_STEPS):
+    for windows in logged_windows(contents, data, episodes, sample):
         real = torch.from_numpy(windows.real)
         hidden = actor.reward_features(windows.batch)[real].double()
         features = torch.nn.functional.pad(hidden, (0, 1), value=1)
@@ -64,9 +66,10 @@ def _with_fitted_head(
     return dataclasses.replace(contents, weights=contents.weights | fitted), error
 
 
-def _tuned(contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime) -> PolicyFile:
+def _tuned(
+    contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime, steps: int
+) -> PolicyFile:
     """The reward model after a short dt-r run, which has no hinge, from these weights."""
-    steps = min(round(TUNING_SHARE * settings.steps), MOST_TUNING_STEPS)
     settings = dataclasses.replace(
         settings,
         variant="dt-r",

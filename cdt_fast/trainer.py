@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cdt_fast import host, resuming
+from cdt_fast import host, memory, resuming
 from cdt_fast.config import TrainConfig
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import Engine
@@ -47,7 +47,10 @@ class Trainer:
         self._refitted: policy_file.PolicyFile | None = None
         for note in plan.notes():
             reporter.line(note)
-        with self.runtime.active():
+        with (
+            self.runtime.active(),
+            memory.refusing_overflow(plan.bytes_needed, self.runtime.device),
+        ):
             if self.runtime.graphed:
                 reporter.line("compiling the kernels, then checking them against plain PyTorch")
             self.engine = Engine(
@@ -82,7 +85,8 @@ class Trainer:
 
     def fit(self) -> dict[str, Any]:
         """Train to the last step, write the run's folder, and return its summary."""
-        with host.own_modes(self._threads):
+        overflow = memory.refusing_overflow(self.plan.bytes_needed, self.runtime.device)
+        with host.own_modes(self._threads), overflow:
             return self._fit()
 
     def _fit(self) -> dict[str, Any]:

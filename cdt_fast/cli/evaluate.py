@@ -38,6 +38,7 @@ class Options:
 
 
 def run(options: Options) -> None:
+    from cdt_fast import memory
     from cdt_fast.envs.rollout import describe_scores, evaluate
     from cdt_fast.envs.simulators import simulator_name
     from cdt_fast.envs.video import record_video
@@ -48,6 +49,8 @@ def run(options: Options) -> None:
     episodes, seed = (within_limits(name, getattr(options, name)) for name in ("episodes", "seed"))
     policy = Policy.load(options.run, options.device, reward_source=options.reward_source)
     task = task_of_policy(options.run, policy.contents, options.env)
+    needed = memory.acting_bytes(policy.contents.size, episodes, policy.runtime)
+    memory.check_fits(needed, policy.runtime.device, "Lower --episodes.")
     targets = _targets(options) or [policy.target_return]
     video = options.video and output_path("--video", options.video, ".mp4", ".gif")
     plot = options.plot and output_path("--plot", options.plot, ".png")
