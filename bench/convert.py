@@ -24,9 +24,9 @@ EPISODE, SIZES, MOST_MEGABYTES = 1_000, (1_000_000, 10_000_000), 1_000
 CONVERT = """
 import sys, time
 from cdt_fast import load_dataset
-start = time.perf_counter()
+start, cpu = time.perf_counter(), time.process_time()
 load_dataset(sys.argv[1])
-print(time.perf_counter() - start)
+print(time.perf_counter() - start, time.process_time() - cpu)
 """
 
 
@@ -73,9 +73,9 @@ def convert(path):
             found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text())
             peak = max(peak, int(found[1]) if found else 0)
             time.sleep(0.01)
-        seconds = float(job.stdout.read())
+        seconds, cpu = (round(float(x), 2) for x in job.stdout.read().split())
     shutil.rmtree(cache)
-    return {"seconds": round(seconds, 2), "private_megabytes": round(peak / 1024)}
+    return {"seconds": seconds, "cpu_seconds": cpu, "private_megabytes": round(peak / 1024)}
 
 
 def main(formats):

@@ -1,10 +1,11 @@
 """NumPy's .npz archives."""
 
+import errno
 import functools
+import math
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             yield from read_arrays(str(path), named, reading, opener=opener)
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except Exception as error:  # what zipfile and NumPy raise for damage is not specified
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # the cache's disk, not this file
         raise InputError(
             f"{path}: the file is cut off or damaged ({error}). Download or save it again."
         ) from error
@@ -43,6 +46,7 @@ class _Member:
             major, _ = np.lib.format.read_magic(file)
             header = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")(file)
             (self.shape, self._by_column, self.dtype), self._offset = header, file.tell()
+        self._size = self._offset + math.prod(self.shape) * self.dtype.itemsize
         if self.dtype.hasobject:
             raise InputError(
                 f"{place} is a pickled object, which could run code. Save arrays of numbers; "
@@ -51,6 +55,8 @@ class _Member:
 
     @functools.cached_property
     def _mapped(self) -> np.ndarray:
+        if self._size != self._archive.getinfo(self._name).file_size:
+            raise ValueError(f"{self._name} is not of the size that its shape gives")
         with (
             self._archive.open(self._name) as file,
             tempfile.TemporaryFile(dir=scratch_folder()) as copy,

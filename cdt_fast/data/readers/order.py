@@ -157,7 +157,7 @@ class Rows:
         self.restarts = ~self.rises & (step[1:] == step.min())
         if self._is_named:  # it may be a time, which has ties and may begin anywhere
             falls = step[1:] < step[:-1]
-            self.restarts = falls if falls.mean() < 0.1 else self.restarts
+            self.restarts = falls if falls.sum() < self.count / 10 else self.restarts
         if self.rises.any():
             gains = np.diff(step)
             some = gains[self.rises.argmax() :][:9_999]

@@ -115,8 +115,9 @@ def _first_bad_value(
 ) -> InputError:
     faults = []
     for name in columns.values:
-        table = _filled(block[name]).astype(np.float64)
-        bad = ~(np.abs(table) <= MAX_MAGNITUDE) & ~closing[:, None]
+        table = _filled(block[name])
+        with np.errstate(invalid="ignore"):
+            bad = ~(np.abs(table, dtype=np.float64) <= MAX_MAGNITUDE) & ~closing[:, None]
         if bad.any():
             row, column = divmod(int(bad.argmax()), table.shape[1])
             faults.append((row, _column(name, column, table.shape[1]), block[name][row, column]))
