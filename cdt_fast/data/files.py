@@ -1,5 +1,6 @@
 """Which reader a path needs, and which files decide what it yields."""
 
+import filecmp
 import importlib
 import os
 import re
@@ -10,6 +11,7 @@ from types import ModuleType
 import h5py
 
 from cdt_fast.data.readers import Reading, minari
+from cdt_fast.data.readers.columns import by_number
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -25,7 +27,10 @@ OTHER_DATA = {
     *(".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".xlsx", ".xls", ".ods", ".feather", ".arrow"),
     *(".zip", ".csv", ".tsv", ".parquet"),
 }
-ROW_OF_NUMBERS = re.compile(rb'([,;\t|] *"?-?[\d.][\d.e+-]{0,30}"? *){2}(?=[,;\t|\r\n])')
+_NUMBER = rb'"?-?[\d.][\d.eE+-]{0,30}"?'
+ROW_OF_NUMBERS = re.compile(
+    rb"(?m)([,;\t|] ?%b){2} ?([,;\t|\r]|$)|\d( +%b){2}\r?$" % (_NUMBER, _NUMBER)
+)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -76,14 +81,18 @@ def _folder(path: Path) -> tuple[list[Path], list[Path]]:
 
     tables: list[Path] = []
     others: list[Path] = []
-    # day2 comes before day10.
-    for file in sorted(files.values(), key=lambda x: re.sub(r"\d+", _padded, str(x))):
+    for file in sorted(files.values(), key=by_number):
         name = file.name.lower()
         is_table = name.endswith((*ENDINGS["csv"], *ENDINGS["parquet"]))
         is_note = name.endswith(".txt") and not _has_rows(file)
         (tables if is_table and not is_note else others).append(file)
     if not tables:
         raise InputError(f"{path}: this folder has no Minari dataset, and no CSV or Parquet files.")
+    namesakes: dict[tuple[str, int], Path] = {}
+    for file in tables:
+        first = namesakes.setdefault((file.name, file.stat().st_size), file)
+        if first != file and filecmp.cmp(first, file, shallow=False):
+            raise InputError(f"{file} and {first} are copies. Move one of them out of {path}.")
     for file in others:
         is_log = file.suffix.lower() in ("", ".log", ".dat", ".tab") and _has_rows(file)
         if is_log or OTHER_DATA.intersection(Path(file.name.lower()).suffixes):
@@ -92,10 +101,6 @@ def _folder(path: Path) -> tuple[list[Path], list[Path]]:
                 f"Save it as one of those, or move it out of {path}."
             )
     return tables, others
-
-
-def _padded(digits: re.Match[str]) -> str:
-    return digits[0].zfill(20)
 
 
 def _has_rows(path: Path) -> bool:

@@ -78,8 +78,11 @@ class _ArrayWriter:
         # Chan's merge of deviations: sums of raw squares would cancel for an offset sensor.
         table = rows.reshape(len(rows), -1).astype(np.float64)
         mean, total = table.mean(0), self.rows + len(table)
-        self.low = np.minimum(self.low, table.min(0))
-        self.high = np.maximum(self.high, table.max(0))
+        by_column = (
+            np.asfortranarray(table) if table.shape[1] < 12 else table
+        )  # short rows are slow
+        self.low = np.minimum(self.low, by_column.min(0))
+        self.high = np.maximum(self.high, by_column.max(0))
         table -= mean
         self.squares += np.einsum("ij,ij->j", table, table)
         self.squares += (mean - self.mean) ** 2 * self.rows * len(table) / total

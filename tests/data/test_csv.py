@@ -93,6 +93,7 @@ def test_a_compressed_table_is_read(load):
         (CLEAN.replace("obs_1", "action_cost"), "which of action_cost, action_0.*--action-columns"),
         (CLEAN.replace("obs_1", "state_0"), "which of obs_0, state_0.*--observation-columns"),
         (CLEAN.partition("\n")[0] + "\n", "no steps"),
+        (CLEAN.partition("\n")[2] + CLEAN, "line 1: it holds numbers, and no header"),
         (CLEAN.partition("\n")[2], "line 1: it holds numbers, and no header"),
     ],
 )

@@ -61,6 +61,7 @@ AGREEING = {
     "phases of a recipe": {"episode": EPISODE, "step": np.digitize(STEP, [2, 9])},
     "a change of shift": {"done": LAST, "step": STEP, "worker": ROW // 17},
     "a clock put back": {"done": LAST, "time": ROW - 5 * (ROW > 15)},
+    "a reading called env": {"done": LAST, "env": 20.25 + ROW % 5},
     "a temperature": {"done": LAST, "T": -ROW},
 }
 
@@ -73,6 +74,7 @@ def test_evidence_that_agrees_needs_no_flag(name, log):
 ORDERS = {
     "workers": (IN_TURN, {"env_id": EPISODE, "done": LAST}),
     "workers with one numbering": (IN_TURN, {"env_id": EPISODE, "episode": 0 * ROW}),
+    "machines that count on": (IN_TURN, {"machine": NAMES, "step": STEP + 9, "done": LAST}),
     "episodes and flags": (IN_TURN, {"episode": NAMES, "done": LAST}),
     "episodes and a count": (IN_TURN, {"episode": EPISODE, "step": STEP}),
     "newest first": (ROW[::-1], {"step": STEP, "done": LAST}),
@@ -119,7 +121,7 @@ CONFLICTS = {
     ),
     "a number for each row": (
         ROW,
-        {"episode": ROW, "done": LAST},
+        {"episode": ROW, "done": LAST, "step": STEP},
         "episode: it changes on every row.*--end-flags",
         {"end_flags": "done"},
     ),
@@ -128,6 +130,12 @@ CONFLICTS = {
         {"line": EPISODE, "done": LAST, "step": STEP},
         "step: the count repeats.*--worker-column",
         {"worker_column": "line"},
+    ),
+    "a worker who takes over": (
+        ROW,
+        {"episode": EPISODE, "worker": ROW // 17},
+        "worker: it changes within an episode.*--worker-column none",
+        {"worker_column": "none"},
     ),
     "episodes in turn": (
         IN_TURN,

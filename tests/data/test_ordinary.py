@@ -87,10 +87,13 @@ def test_an_axis_for_one_environment_changes_nothing():
         load_dataset({name: x.reshape(12, 3, -1) for name, x in VALUES.items()})
 
 
-def test_demonstrations_may_be_counted_from_any_number(tmp_path):
+@pytest.mark.parametrize("stem", ["data/demo_", "episode_"])
+def test_a_group_for_each_episode_may_have_any_number(stem, tmp_path):
     with h5py.File(tmp_path / "a.hdf5", "w") as file:
-        for number, episode in zip((1, 9, 10), split(VALUES | {"terminals": LAST}), strict=True):
-            file.create_group(f"data/demo_{number}").update(episode)
+        for number, episode in zip(
+            (9, 10, "10_again"), split(VALUES | {"terminals": LAST}), strict=True
+        ):
+            file.create_group(f"{stem}{number}").update(episode)
     assert_is_the_log(tmp_path / "a.hdf5")
 
 
@@ -126,6 +129,18 @@ def test_all_of_a_folder_is_read_once_and_the_rest_is_listed(days):
 def test_a_file_that_may_hold_steps_is_not_passed_over(name, days):
     save(days / name)
     with pytest.raises(InputError, match=f"{name}: it may hold steps"):
+        load_dataset(days)
+
+
+def test_a_table_that_cannot_be_read_is_not_taken_for_a_note(days):
+    (days / "b.txt").write_text((days / "b.txt").read_text().replace(",", " "))
+    with pytest.raises(InputError, match=r"b\.txt, line 1"):
+        load_dataset(days)
+
+
+def test_a_backup_does_not_double_the_data(days):
+    (days / "later/a.csv").write_bytes((days / "a.csv").read_bytes())
+    with pytest.raises(InputError, match="are copies"):
         load_dataset(days)
 
 

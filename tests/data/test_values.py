@@ -31,6 +31,8 @@ WILD = {
     "two": put(NOISE, [777, 3_000], [5_000, -7_000]),
     "a code for no reading, on many rows": put(NOISE, slice(777, 1_100), -999),
     "a code beside a switch": put(NOISE > 0, 777, 65_535),
+    "one large value, on many rows": put(NOISE, slice(777, 900), 1e7),
+    "one among very few": put(put(0, [5, 50], 1), 777, 1e6),
     "one among rare values": put(put(0, slice(0, None, 200), 1), 777, 1e5),
 }
 
@@ -53,6 +55,7 @@ def test_a_wild_value_is_named_by_its_line_after_rows_have_moved(tmp_path):
 
 ORDINARY = {
     "one success": put(0, 777, 1_000),
+    "one large level": put(0, slice(0, None, 50), 20_000),
     "rare use": put(0, RNG.choice(STEPS, 12), RNG.uniform(0, 100, 12)),
     "rare use above a noisy rest": put(NOISE / 1_000, slice(50, 58), RNG.uniform(0.5, 1, 8)),
     "per cent": RNG.integers(0, 100, STEPS),

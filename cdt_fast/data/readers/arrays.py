@@ -38,10 +38,11 @@ def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
     if hasattr(content, "columns") and hasattr(content, "items"):
         levels = [x for x in content.index.names if x is not None and x not in content.columns]
         content = content.reset_index(levels) if levels else content
-        choose_columns(where, list(map(str, content.columns)), reading.layout, True)  # for repeats
+        names = list(map(str, content.columns))  # with any repeats
         named, table = {str(name): x for name, x in content.items()}, True
     elif isinstance(content, Mapping):
         named, table = _named(content), False
+        names = list(named)
     elif isinstance(content, list | tuple):
         return _read_each(where, content, reading)
     else:
@@ -49,9 +50,25 @@ def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
             f"{where}: it holds a {type(content).__name__}, not a dictionary of arrays or a list "
             "of episodes."
         )
-    if (episodes := _by_episode(where, named, reading, table)) is not None:
-        return _read_each(where, episodes, reading, table)
+    columns = choose_columns(where, names, reading.layout, table)
+    if _has_an_entry_an_episode(named, columns, table):
+        cells = zip(*(named[name] for name in columns.used), strict=True)
+        rows = (dict(zip(columns.used, row, strict=True)) for row in cells)
+        return read_rows(where, rows, columns, reading, table)
     return read_arrays(where, named, reading, table=table)
+
+
+def read_rows(
+    where: str, rows: Iterable[dict[str, Any]], columns: Columns, reading: Reading, table: bool
+) -> Iterator[Chunk]:
+    """Each row has an episode's arrays. With an episode column it may be a piece, as a file may."""
+    reading.ledger.parts_are = "files" if columns.episode else "episodes"
+    for number, row in enumerate(rows):
+        place = f"{where}, row {number} (from 0)"
+        steps = in_memory(place, row[columns.reward]).shape[:1]
+        labels = {name: in_memory(place, row[name]) for name in columns.labels}
+        labels = {name: np.full(steps, x) for name, x in labels.items() if not x.shape}
+        yield from read_arrays(place, row | labels, reading, True, table=table)
 
 
 def read_episodes(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
@@ -66,16 +83,13 @@ def without_flags(episode: Mapping[str, Any], reading: Reading) -> Mapping[str, 
     return {name: x for name, x in episode.items() if plain(name) not in FLAGS}
 
 
-def _read_each(
-    where: str, episodes: Iterable[Any], reading: Reading, table: bool = False
-) -> Iterator[Chunk]:
+def _read_each(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
     reading.ledger.parts_are = "episodes"
     for number, episode in enumerate(episodes):
         place = f"{where}, episode {number} (from 0)"
         if not isinstance(episode, Mapping):
             raise InputError(f"{place}: it is a {type(episode).__name__}, not a dictionary.")
-        named = episode if table else _named(episode)
-        yield from read_arrays(place, named, reading, True, table=table)
+        yield from read_arrays(place, _named(episode), reading, True)
 
 
 def _named(content: Mapping[Any, Any]) -> dict[str, Any]:
@@ -91,19 +105,16 @@ def _named(content: Mapping[Any, Any]) -> dict[str, Any]:
     return named
 
 
-def _by_episode(
-    where: str, named: Mapping[str, Any], reading: Reading, table: bool
-) -> list[dict[str, Any]] | None:
-    """If each entry is an episode's array. Equal arrays in a list might be parallel runs' steps."""
-    columns = choose_columns(where, list(named), reading.layout, table)
+def _has_an_entry_an_episode(named: Mapping[str, Any], columns: Columns, table: bool) -> bool:
+    """Arrays of one length in a list might instead be the steps of parallel runs."""
     rewards = named[columns.reward]
-    with contextlib.suppress(TypeError, ValueError):
-        lengths = {len(np.asarray(x)) for x in rewards}
-        is_nested = table and any(np.ndim(next(iter(named[x]))) > 1 for x in columns.values)
-        if len(lengths) > 1 or (is_nested and lengths != {1}):
-            cells = zip(*(named[name] for name in columns.used), strict=True)
-            return [dict(zip(columns.used, row, strict=True)) for row in cells]
-    return None
+    if isinstance(rewards, list | tuple) or str(getattr(rewards, "dtype", "")) == "object":
+        with contextlib.suppress(TypeError, ValueError, LookupError, StopIteration):
+            lengths = {len(np.asarray(x)) for x in rewards}
+            is_nested = table and any(np.ndim(next(iter(named[x]))[0]) for x in columns.values)
+            is_even = len({len(named[name]) for name in columns.used}) == 1
+            return is_even and (len(lengths) > 1 or (is_nested and lengths != {1}))
+    return False
 
 
 def read_arrays(

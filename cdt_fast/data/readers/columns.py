@@ -31,7 +31,10 @@ FLAGS = (
 )
 STARTS = ("episode_starts", "episode_start", "is_first", "is_init", "new_episode")
 EPISODES = (*_numbered("episode", "trajectory", "traj"), "ep", "ep_id", "ep_idx", "eps_id")
-WORKERS = (*_numbered("env", "worker"), "agent_id", "agent_index", "actor_id")
+WORKERS = (
+    *_numbered("env", "worker", "machine", "robot"),
+    *("agent_id", "agent_index", "actor_id", "device_id", "unit_id", "vehicle_id"),
+)
 STEPS = (
     *("step", "step_id", "step_index", "step_idx", "step_number", "step_in_episode", "timestep"),
     *("timesteps", "time_step", "episode_step", "frame_index", "frame", "steps", "t"),
@@ -108,6 +111,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", text).strip("_")
 
 
+def by_number(name: object) -> str:
+    """A key for sorting, by which day2 comes before day10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
+
+
 def short(name: str) -> str:
     """A dictionary's key, without the `observations/` that holds it."""
     root, _, key = name.partition("/")
@@ -141,9 +149,9 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
         return [x for x in finder.usual(aliases) if x not in chosen and x not in taken]
 
     flags, starts, offsets = typed["end_flags"], typed["start_flags"], []
-    if not (flags or starts or typed["episode_column"]):
+    if not (layout.end_flags or starts or typed["episode_column"]):
         flags, starts = usual("end_flags", FLAGS), usual("start_flags", STARTS)
-        offsets = [x for x in names if OFFSETS.fullmatch(plain(x)) and not layout.end_flags]
+        offsets = [x for x in names if OFFSETS.fullmatch(plain(x))]
     if misplaced := [x for x in typed["end_flags"] if plain(x) in STARTS]:
         raise InputError(f"{misplaced[0]} marks an episode's first row. Give it to --start-flags.")
     episode = usual("episode_column", EPISODES)

@@ -3,6 +3,7 @@
 PyArrow lets a stray quote swallow lines in silence, and knows no line numbers.
 """
 
+import array
 import bisect
 import csv
 import io
@@ -59,13 +60,13 @@ class _Lines:
     """The line on which each row of a file begins. It holds only the rows where that jumps."""
 
     def __init__(self) -> None:
-        self._rows, self._shifts = [0], [0]
+        self._rows, self._shifts = array.array("q", [0]), array.array("q", [0])
 
     def add(self, start: int, lines: np.ndarray) -> None:
         shifts = lines - np.arange(start, start + len(lines))
         jumps = np.flatnonzero(np.diff(shifts, prepend=self._shifts[-1]))
-        self._rows += (start + jumps).tolist()
-        self._shifts += shifts[jumps].tolist()
+        self._rows.extend(start + jumps)
+        self._shifts.extend(shifts[jumps])
 
     def __call__(self, row: int) -> str:
         return f"line {row + self._shifts[bisect.bisect_right(self._rows, row) - 1]}"
@@ -98,6 +99,7 @@ class _Table:
     def _find_header(self) -> Columns:
         """The first line that has the columns. Failing that, the widest is to blame."""
         faults, encoding = [], self.layout.encoding or "utf-8"
+        rows_above: dict[int, InputError] = {}  # by their number of cells
         while self.line < HEAD_LINES and (line := self._read_line()):
             self.line += 1
             if "\0" in line:
@@ -115,11 +117,14 @@ class _Table:
                         f"{self._here()}: it holds numbers, and no header comes before it. Add a "
                         "first line that names the columns, such as obs_0,action_0,reward,done."
                     )
+                    rows_above.setdefault(len(self.names), fault)
                     filled = filled[:2]  # so that a header above, if there is one, is blamed
                 faults.append((len(filled), fault))
                 continue
             if not _is_decoded("".join(columns.used)):
                 raise _wrong_encoding(self._here(), encoding)
+            if len(self.names) in rows_above:
+                raise rows_above[len(self.names)]
             self.names = [x.encode(errors="replace").decode() for x in self.names]
             return columns
         if not faults:

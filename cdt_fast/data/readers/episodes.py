@@ -15,6 +15,7 @@ from cdt_fast.errors import InputError
 from cdt_fast.fields import listing
 
 ONE_STEP = "If these really are episodes of one step, add --one-step-episodes."
+NEWEST_FIRST = "If the newest row comes first, turn the rows round."
 
 
 def no_ends(where: str, names: Sequence[str]) -> InputError:
@@ -220,8 +221,9 @@ class Episodes:
             name = names["episode"]
             self._conflict(inside, f"{name} stays the same", f"--episode-column {name}")
         # A count over a whole session runs through many ends, and one of an episode through none.
-        through = self.flagged & rows.continues & ~self.by_id
-        if through.sum() <= 2 * np.sum(rows.restarts & (rows.adjacent | self.by_id)) + 1:
+        through = self.flagged & rows.continues & ~self.by_id & ~self.by_worker
+        restarts = rows.restarts & (rows.adjacent | self.by_id) & ~self.by_worker
+        if through.sum() <= 2 * restarts.sum() + 1:
             self._conflict(through, f"{names['step']} counts on", "--end-flags none")
 
     def _conflict(self, pairs: np.ndarray, other: str, settles: str) -> None:
@@ -252,7 +254,7 @@ class Episodes:
         if rows.count < 3 or not single.any():
             return
         flags = [name for name, marks in self.flags.items() if marks.any()]
-        if self.by_id.mean() > 0.9 and not (self.flagged.all() or self.by_count.any()):
+        if self.by_id.mean() > 0.9 >= np.mean(self.flagged | self.by_count | self.by_part):
             raise rows.fault(
                 self.by_id,
                 names["episode"],
@@ -269,13 +271,10 @@ class Episodes:
         if self.by_id.any() or self.by_count.any():
             is_wrong = ones > 4 * short
             option = f"--episode-column {names['episode']}" if self.has_ids else "--end-flags none"
-            advice = f"To go by the other evidence alone, add {option}."
+            advice = f"{NEWEST_FIRST} Else, to go by the other evidence alone, add {option}."
         elif single[0] and ones == 1 and not short and is_unfinished and len(lengths) > 2:
             is_wrong = True
-            advice = (
-                f"If it marks first rows, add --start-flags {name}. If the newest row comes first, "
-                "turn the rows round."
-            )
+            advice = f"{NEWEST_FIRST} If the flag marks first rows, add --start-flags {name}."
         else:
             is_wrong = ones >= max(3, len(lengths) / 10) and ones > 4 * short
             advice = (

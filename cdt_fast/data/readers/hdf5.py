@@ -10,6 +10,7 @@ import h5py
 
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_arrays, without_flags
+from cdt_fast.data.readers.columns import by_number
 from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
@@ -20,7 +21,7 @@ MAX_DEPTH = 8  # groups can link to themselves
 def read(path: Path, reading: Reading) -> Iterator[Chunk]:
     try:
         with h5py.File(path, "r") as file:
-            if "episode_0" in file and "observations" not in file:
+            if "episode_0" in file and path.name == "main_data.hdf5":
                 raise InputError(f"{path}: this is part of a Minari dataset. Name its folder.")
             discrete = file.get("discrete_action")  # d3rlpy 1 says so itself
             is_marked = isinstance(discrete, h5py.Dataset) and discrete.shape == () and discrete[()]
@@ -28,8 +29,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
                 raise discrete_actions(str(path), "marked discrete_action")
 
             episodes = _d3rlpy_episodes(path, file) if "num_episodes" in file else []
-            if not episodes and isinstance(file.get("data"), h5py.Group):
-                episodes = _robomimic_episodes(file["data"])
+            if not episodes and "observations" not in file:
+                episodes = _episode_groups(file.get("data")) or _episode_groups(file)
             for name, members in episodes:
                 reading.ledger.parts_are, arrays = "episodes", without_flags(members, reading)
                 yield from read_arrays(f"{path}, {name}", arrays, reading, True, _open)
@@ -85,6 +86,15 @@ def _d3rlpy_episodes(path: Path, file: h5py.File) -> list[tuple[str, Members]]:
     return [(f"episode {number} (from 0)", episodes[number]) for number in sorted(episodes)]
 
 
-def _robomimic_episodes(data: h5py.Group) -> list[tuple[str, Members]]:
-    names = sorted((x for x in data if re.fullmatch(r"demo_\d+", x)), key=lambda x: int(x[5:]))
-    return [(name, _members(data[name])) for name in names]
+def _episode_groups(parent: Any) -> list[tuple[str, Members]]:
+    """`demo_3` and the like, as robomimic has them, and any other group with the same arrays."""
+    if not isinstance(parent, h5py.Group):
+        return []
+    groups = {
+        name: x
+        for name in sorted(parent, key=by_number)
+        if isinstance(x := parent.get(name), h5py.Group)
+    }
+    numbered = {x for x in groups if re.fullmatch(r"(demo|ep|episode|traj|trajectory)_?\d+", x)}
+    keys = set(groups[min(numbered)]) if numbered else None
+    return [(name, _members(x)) for name, x in groups.items() if name in numbered or set(x) == keys]

@@ -93,11 +93,24 @@ class Rows:
             self.ordered_by.append(by)
 
     def _doubt_workers(self) -> None:
-        """A worker who takes over while the count runs on is a person, not a parallel run."""
+        """A worker who takes over in mid-episode is a person, not a parallel run."""
         turns, step = changes(self.worker), self.clocks.get("step")
-        is_rare = 0 < turns.sum() < self.count / 4
-        if is_rare and step is not None and (step[1:][turns] == step[:-1][turns] + 1).all():
-            del self.columns["worker", ""]
+        if not 0 < turns.sum() < self.count / 4:
+            return
+        if step is not None:
+            if (step[1:][turns] == step[:-1][turns] + 1).all():
+                del self.columns["worker", ""]
+        elif changes(self.episode).any():
+            ended = [changes(self.episode), changes(self.part), self.closing[:-1]]
+            inside = turns & ~np.any(ended + [x[:-1] for x in self.flags().values()], 0)
+            if inside.any():
+                name = self.ledger.names["worker"]
+                raise self.fault(
+                    inside,
+                    name,
+                    f"it changes within an episode. If it tells parallel runs apart, add "
+                    f"--worker-column {name}; if not, --worker-column none.",
+                )
 
     def _gather(self, role: str) -> None:
         """Sorts by worker, or by episode within that, if one comes back after another."""

@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.arrays import read_arrays
+from cdt_fast.data.readers.arrays import read_rows
 from cdt_fast.data.readers.cells import LISTS, block_of, is_text
 from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.ledger import Places
@@ -76,17 +76,12 @@ class _Table:
         return len(lengths) > 1 or (is_nested and lengths != {1})
 
     def _episodes(self) -> Iterator[Chunk]:
-        reading, columns, number = self.reading, self.columns, itertools.count()
-        # With an episode column, a row may be a piece of an episode, as a file may.
-        reading.ledger.parts_are = "files" if columns.episode else "episodes"
-        for batch in self.batches(16, columns.used):
-            for row in range(len(batch[columns.reward])):
-                where = f"{self.where}, row {next(number)} (from 0)"
-                named = {name: _dense(cells[row : row + 1])[0] for name, cells in batch.items()}
-                for name in columns.labels:
-                    if not np.ndim(named[name]):
-                        named[name] = np.full(np.shape(named[columns.reward])[:1], named[name])
-                yield from read_arrays(where, named, reading, True, table=True)
+        rows = (
+            {name: _dense(cells[row : row + 1])[0] for name, cells in batch.items()}
+            for batch in self.batches(16, self.columns.used)
+            for row in range(len(batch[self.columns.reward]))
+        )
+        return read_rows(self.where, rows, self.columns, self.reading, True)
 
     def _steps(self) -> Iterator[Chunk]:
         where, reading, steps = self.where, self.reading, self.file.metadata.num_rows

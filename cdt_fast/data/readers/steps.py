@@ -1,6 +1,7 @@
 """What all readers share: from blocks of named columns to checked chunks, and the ledger."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from cdt_fast.errors import InputError
 Block = Mapping[str, np.ndarray]  # each column is [rows, width], and masked where it has no value
 WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "on": "1", "off": "0"}
 MISSING = "the value is missing. Fill it in, or remove that episode."
+_BLANK = -(2**63)  # the code of an empty label
 
 
 def discrete_actions(where: str, evidence: str) -> InputError:
@@ -154,7 +156,8 @@ def _note_evidence(
     for name in columns.labels:
         role = "episode" if name in columns.episode else "worker"
         labels, blank = _codes(block[name][:, 0])
-        if columns.is_hint(name) and blank.any():
+        is_measured = re.search(r"^\D{0,4}\d+[.,]\d*[1-9]\d*'?$", str(block[name][0, 0]))
+        if columns.is_hint(name) and (blank.any() or is_measured):
             ledger.unreadable.add(role)
         else:
             refuse(blank, name, "it has no value.")
@@ -186,9 +189,6 @@ def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ]
     numbers = np.repeat(np.array(codes, np.int64), np.diff(heads, append=len(labels)))
     return numbers, blank | (numbers == _BLANK)
-
-
-_BLANK = -(2**63)
 
 
 def _has_odd_objects(labels: np.ndarray) -> bool:

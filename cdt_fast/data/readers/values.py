@@ -65,51 +65,62 @@ def wild_values(
     sample = np.array(table[:: max(len(table) // 4_096, 1)])
     if len(sample) <= 2 * FEW:
         return
-    centres = np.median(sample, 0)
-    usual = np.partition(np.abs(sample - centres), -FEW - 1, 0)[-FEW - 1]
-    for column, (low, high) in enumerate(zip(figures["min"], figures["max"], strict=True)):
-        centre = centres[column]
-        is_far = max(high - centre, centre - low) > GAPS[name][0] * usual[column]
-        if is_far or _is_code(low) or _is_code(high):
-            values = np.array(table[:, column])
-            rows = _wild_rows(name, values, centre, (low, high), starts)
-            if len(rows):
-                rest, row = np.delete(values, rows), int(rows.min())
-                yield Wild(row, column, float(values[row]), len(rows), rest.min(), rest.max())
+    for column, extremes in enumerate(zip(figures["min"], figures["max"], strict=True)):
+        some = sample[:, column]
+        centre = np.median(some)
+        # The sample only saves time: it shows which columns cannot have any.
+        usual = np.partition(np.abs(some - centre), -FEW - 1)[-FEW - 1]
+        is_far = max(abs(x - centre) for x in extremes) > GAPS[name][0] * usual
+        if not (is_far or _placeholders(name, some, centre, extremes)):
+            continue
+        values = np.array(table[:, column])
+        rows = np.flatnonzero(np.isin(values, _placeholders(name, values, centre, extremes)))
+        if not 0 < len(rows) < len(values) / 2 or (len(rows) > 1 and _is_bonus(name, rows, starts)):
+            rows = _strays(name, np.abs(values - centre), starts)
+        if len(rows):
+            rest, row = np.delete(values, rows), int(rows.min())
+            yield Wild(row, column, float(values[row]), len(rows), rest.min(), rest.max())
 
 
-def _is_code(value: float) -> bool:
-    return bool(CODES.fullmatch(np.format_float_positional(np.float32(value), trim="-")))
+def _is_bonus(name: str, rows: np.ndarray, starts: np.ndarray) -> bool:
+    """A prize or a penalty at episodes' ends may be of any size, if it is not one freak."""
+    return name == "rewards" and bool(np.isin(rows + 1, starts).all())
 
 
-def _wild_rows(
-    name: str, values: np.ndarray, centre: float, extremes: tuple[float, float], starts: np.ndarray
-) -> np.ndarray:
-    distances = np.abs(values - centre)
+def _placeholders(
+    name: str, values: np.ndarray, centre: float, extremes: Sequence[float]
+) -> list[float]:
+    """The extremes that stand for "no reading", on however many rows."""
+    gaps: dict[float, float] = {}
+    for x in extremes:
+        if CODES.fullmatch(np.format_float_positional(np.float32(x), trim="-")):
+            gaps[x] = CODE_GAP
+        elif abs(x) >= 1e4 and np.sum(values == x) > 2:
+            gaps[x] = GAPS[name][1]
+    rest = np.abs(values[~np.isin(values, list(gaps))] - centre).max(initial=0)
+    # Beside a constant, a large value may well be the one level that is used.
+    return [
+        x
+        for x, gap in gaps.items()
+        if abs(x - centre) > gap * float(rest) and (rest or (gap == CODE_GAP and abs(x) > 1e3))
+    ]
 
-    def is_bonus(rows: np.ndarray) -> bool:
-        """A prize or a penalty at episodes' ends may be of any size, if it is not one freak."""
-        return name == "rewards" and bool(np.isin(rows + 1, starts).all())
 
-    coded = np.flatnonzero(np.isin(values, [x for x in extremes if _is_code(x)]))
-    if 0 < len(coded) < len(values) / 2 and not (is_bonus(coded) and len(coded) > 1):
-        rest = np.delete(distances, coded).max()
-        # Beside a constant, 99 may well be the one level that is used.
-        if distances[coded].max() > max(CODE_GAP * rest, 0 if rest else 999):
-            return coded
-
+def _strays(name: str, distances: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The rows of the few values that lie beyond a wide gap."""
     moved = np.flatnonzero(distances)  # the resting level of a sparse column has no scale
     tail = min(max(len(moved) // 5, 5), TAIL)
-    farthest = np.argpartition(distances[moved], -min(FEW + tail + 1, len(moved)))
-    rows = moved[farthest[-FEW - tail - 1 :]]
+    most = min(FEW + tail + 1, len(moved))
+    rows = moved[np.argpartition(distances[moved], -most)[-most:]] if most else moved
     rows = rows[np.argsort(-distances[rows])]
     logs = np.log(distances[rows], dtype=np.float64)
-    for count in range(min(FEW, len(rows) - tail - 1), 0, -1):
-        stray, gap = rows[:count], logs[count - 1] - logs[count]
+    for count in range(min(FEW, len(rows) // 2), 0, -1):
+        stray, gap, below = rows[:count], logs[count - 1] - logs[count], logs[count:][: tail + 1]
+        is_bonus = _is_bonus(name, stray, starts)
+        least = GAPS[name][count > 2 or is_bonus or len(below) <= tail]
         # Hill's estimate of the tail. Heavy ones leave wide gaps: 12 times it comes once in 50,000.
-        heaviness = np.mean(logs[count : count + tail] - logs[count + tail])
-        least = GAPS[name][count > 2 or is_bonus(stray)]
-        if gap < max(math.log(least), 12 * heaviness / count) or (is_bonus(stray) and count > 1):
+        heaviness = np.sum(below - below[-1]) / max(len(below) - 1, 1)
+        if gap < max(math.log(least), 12 * heaviness / count) or (is_bonus and count > 1):
             continue
         # Observations are scaled by their deviation, which a long log may keep sound.
         squares = np.square(distances, dtype=np.float64)
