@@ -44,12 +44,14 @@ def save_tensors(
 ) -> None:
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     header = {"kind": kind, "version": version, **header}
-    metadata = {"cdt_fast": json.dumps(header | {"sha256": _digest(copies, header)})}
+    header["sha256"] = {"header": _header_digest(header), "tensors": _tensors_digest(copies)}
+    metadata = {"cdt_fast": json.dumps(header)}
     write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
 def load_header(path: Path, kind: str, version: int) -> dict[str, Any]:
     with _opened(path, kind, version) as (_, header):
+        _check_digest(path, header, "header", _header_digest(header))
         return header
 
 
@@ -79,21 +81,30 @@ def _opened(path: Path, kind: str, version: int) -> Iterator[tuple[Any, dict[str
         raise InputError(f"{path}: this is not a whole safetensors file ({error}).") from error
 
 
-def _digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
-    facts = {name: x for name, x in header.items() if name != "sha256"}
-    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
-    for name in sorted(tensors):
-        digest.update(name.encode())
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def check_sum(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    """The format leaves the checksum optional."""
-    if "sha256" in header and header["sha256"] != _digest(tensors, header):
+    _check_digest(path, header, "header", _header_digest(header))
+    _check_digest(path, header, "tensors", _tensors_digest(tensors))
+
+
+def _check_digest(path: Path, header: Mapping[str, Any], part: str, digest: str) -> None:
+    recorded = header.get("sha256", {part: digest})  # the format leaves it optional
+    if not isinstance(recorded, dict) or recorded.get(part) != digest:
         raise InputError(
-            f"{path}: damaged; its contents do not match its checksum. Restore it from a copy."
+            f"{path}: damaged; it does not match its checksum. Restore it from a copy."
         )
+
+
+def _header_digest(header: Mapping[str, Any]) -> str:
+    facts = {name: x for name, x in header.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def check_shapes(

@@ -53,10 +53,10 @@ def saved_choices(path: Path) -> dict[str, Any]:
     if not (path / CHECKPOINT).is_file():
         return {}
     header = load_header(path / CHECKPOINT, "checkpoint", VERSION)
-    return _recipe(header) | (header.get("setup") or _setup_from_config(path / "config.json"))
+    return _recipe(header) | (header.get("setup") or setup_from_config(path / "config.json"))
 
 
-def _setup_from_config(path: Path) -> dict[str, Any]:
+def setup_from_config(path: Path) -> dict[str, Any]:
     """For a checkpoint without one. A run that was killed as it began has no config.json either."""
     config = read_json(path) if path.exists() else {}
     setup = {

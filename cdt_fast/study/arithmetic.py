@@ -40,6 +40,6 @@ def _used(out: Path) -> dict[str, Any] | None:
         return None
     for run in manifest.Manifest.load(out).runs:
         with contextlib.suppress(InputError):  # a damaged one
-            if setup := folder._setup_from_config(out / run.name / "config.json"):
+            if setup := folder.setup_from_config(out / run.name / "config.json"):
                 return setup
     return None
