@@ -161,9 +161,10 @@ def read_arrays(
             arrays[name] = WithoutClosingRows(array, listed.ends)
         elif array.shape[0] != steps + (is_one_episode and spare == 1):
             lengths = ", ".join(f"{name} {x.shape[0]:,}" for name, x in arrays.items())
+            advice = " If episodes have a closing observation, add an array episode_lengths."
             raise InputError(
-                f"{where}: the arrays differ in length ({lengths}). Each needs a row a step. If "
-                "episodes have a closing observation, add an array episode_lengths."
+                f"{where}: the arrays differ in length ({lengths}). Each needs a row a step."
+                + advice * (spare > 0 and not is_one_episode)
             )
     if not steps:
         return

@@ -9,8 +9,9 @@ import numpy as np
 
 MOST_ROUNDING = 0.05  # of a column's deviation
 FEW, TAIL = 10, 50  # how many values can be called stray; how many below them show the tail's shape
-# How far beyond all the rest a value is wild: one or two alone, and up to FEW.
-GAPS = {"observations": (10, 1e3), "actions": (10, 1e3), "rewards": (50, 1e5)}
+# How many times as far as all the rest a value is wild: one or two alone, and up to FEW. Actions
+# are scaled by their range, so one at five times the others already triples the error.
+GAPS = {"observations": (10, 1e3), "actions": (3, 1e3), "rewards": (50, 1e5)}
 CODE_GAP = 10
 # What loggers write for "no reading".
 CODES = re.compile(r"(-99|-?9{3,})(\.(9+|25))?|-?3276[78]|6553[45]|-?21474836\d\d|42949673\d\d")
