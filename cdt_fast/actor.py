@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cdt_fast import graph, host
+from cdt_fast.config import check_indexable
 from cdt_fast.model import Architecture, Role, Transformer, weight_shapes
 from cdt_fast.ops import tape
 from cdt_fast.ops.interface import Batch, Weight
@@ -34,6 +35,8 @@ class Actor:
     @torch.no_grad()
     def device_act(self, batch: Batch) -> None:
         """Fill in the last step's action and, if there is a reward model, its reward."""
+        shape = self.size.features, self.size.width, self.size.heads, self.size.context
+        check_indexable(3 * batch.rewards.numel(), *shape, "Give a policy fewer episodes at once.")
         for network, out in (
             (self.policy, batch.actions[:, -1]),
             (self.reward, batch.rewards[:, -1:]),
@@ -73,10 +76,10 @@ class Actor:
             return self._from_tape(windows)
         batch = Batch(*map(torch.from_numpy, windows))
         count, steps = batch.rewards.shape
-        with self.runtime.active():
-            if self.runtime.graphed and steps == self.size.context:
-                batch = self._from_graph(batch)
-            else:  # with Triton on a GPU, only while the window fills and its shape still changes
+        if self.runtime.graphed and steps == self.size.context:
+            batch = self._from_graph(batch)
+        else:  # with Triton on a GPU, only while the window fills and its shape still changes
+            with self.runtime.active():
                 batch = Batch(*(field.to(self.runtime.device) for field in batch))
                 self.device_act(batch)
         return batch.actions[:count, -1].cpu().numpy(), batch.rewards[:count, -1].cpu().numpy()
@@ -101,7 +104,8 @@ class Actor:
         count = len(batch.lengths)
         if self._graph is None or len(self._graph[0].lengths) < count:
             own = Batch(*(field.to(self.runtime.device, copy=True) for field in batch))
-            self._graph = own, graph.capture(lambda: self.device_act(own))
+            with self.runtime.active():
+                self._graph = own, graph.capture(lambda: self.device_act(own), self.runtime.device)
         fixed, replay = self._graph
         for target, field in zip(fixed, batch, strict=True):
             target[:count].copy_(field)

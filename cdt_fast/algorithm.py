@@ -25,8 +25,9 @@ class Learner:
         self.one, self.minus_one = self.totals.new_tensor([1, -1])
 
         generator = torch.Generator().manual_seed(settings.seed)
+        shared = settings, self.schedule, ops, ops.splits(size.trunk)
         self.optimizers = {
-            role: FlatAdamW(initial_weights(size, role, generator), settings, self.schedule, ops)
+            role: FlatAdamW(initial_weights(size, role, generator), *shared)
             for role in roles(settings.variant)
         }
         self.policy = Transformer(size, "policy", self.optimizers["policy"].weights, ops)

@@ -91,9 +91,11 @@ class _RunFlags:
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
-    """Of matrix products. auto is tf32 on a GPU that has it, else fp32. bf16 is for CPUs."""
+    """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
     matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
     """The cpu back end's matrix library. auto goes by the kind of processor."""
+    kernels: Literal["auto", "layers", "parts"] = "auto"
+    """Triton's: one for a whole layer, or one for each part of it. auto goes by the sizes."""
     seed: int = 0
     """Decides the weights, the windows, the dropout masks and the evaluation's episodes."""
     out: str | Path | None = None
@@ -192,13 +194,21 @@ class Settings:
             raise InputError(f"--heads {self.heads} does not divide --width {self.width}.")
         if self.alpha_min > self.alpha_max:
             raise InputError(f"--alpha-min {self.alpha_min} is above --alpha-max {self.alpha_max}.")
-        # Kernels index with 32 bits. No activation has more elements than this.
-        tokens = 4 * self.context
-        if self.batch_size * tokens * max(4 * self.width, self.heads * tokens) >= 2**31:
-            raise InputError(
-                "one layer's activations would exceed 2^31 numbers. "
-                "Lower --batch-size, --context, --width or --heads."
-            )
+        self.check_indexable()
+
+    def check_indexable(self, features: int = 0) -> None:
+        # The largest pass is the reward model's: two copies of the batch, two tokens a step.
+        advice = "Lower --batch-size, --context, --width or --heads."
+        tokens = 4 * self.batch_size * self.context
+        check_indexable(tokens, features, self.width, self.heads, self.context, advice)
+
+
+def check_indexable(
+    tokens: int, features: int, width: int, heads: int, context: int, advice: str
+) -> None:
+    """Kernels index with 32 bits. A token's longest row is its inputs, its MLP's or its scores."""
+    if tokens * max(features, 4 * width, 4 * heads * context) >= 2**31:
+        raise InputError(f"one layer's activations would exceed 2^31 numbers. {advice}")
 
 
 PRESETS = {

@@ -14,9 +14,15 @@ from cdt_fast.ops import tape
 from cdt_fast.ops.runtime import Runtime
 from cdt_fast.scaling import Scaling
 
+Snapshot = dict[str, Tensor]  # a copy of all that one step hands to the next
+
+
+def steps_in(state: Snapshot) -> int:
+    return int(state["clock"][1])
+
 
 class Engine:
-    """Build and call it inside `runtime.active()`."""
+    """Build it inside `runtime.active()`."""
 
     def __init__(
         self,
@@ -34,7 +40,10 @@ class Engine:
         if runtime.graphed or runtime.taped:
             untrained = self.snapshot()  # recording runs the step, and must not train
             self.feed.stage(0)
-            self._replay = (graph if runtime.graphed else tape).capture(self.device_step)
+            if runtime.graphed:
+                self._replay = graph.capture(self.device_step, runtime.device)
+            else:
+                self._replay = tape.capture(self.device_step)
             self.restore(untrained)
 
     def device_step(self) -> None:
@@ -47,12 +56,13 @@ class Engine:
         if replay and self._replay is not None:
             self._replay()
         else:
-            self.device_step()
+            with self.runtime.active():
+                self.device_step()
         self.steps_done += 1
 
-    def snapshot(self) -> dict[str, Tensor]:
+    def snapshot(self) -> Snapshot:
         return {name: tensor.clone() for name, tensor in self.learner.state().items()}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def restore(self, state: Snapshot) -> None:
         self.learner.load_state(state)
-        self.steps_done = int(state["clock"][1])
+        self.steps_done = steps_in(state)

@@ -1,30 +1,86 @@
-"""CUDA graph capture. With `data/gpu_feeds.py`, this is the code that only a GPU can run."""
+"""CUDA graphs and streams. With `data/gpu_feeds.py`, this is the code that only a GPU can run."""
 
+import contextlib
 import gc
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 
 WARM_UP_CALLS = 3
+POOLED_STREAMS = 32  # PyTorch hands out the same ones in turn, whether they are in use or not
+
+_lent: set[torch.cuda.Stream] = set()
+_lending = threading.Lock()
 
 
-def capture(function: Callable[[], None]) -> Callable[[], None]:
-    """Record `function` on the current device, and return what replays it.
+@contextlib.contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """Work inside goes to a stream that no other thread of ours has, and is over on the way out."""
+    if device.type != "cuda":
+        yield
+        return
+    with _lending:
+        pool = (torch.cuda.Stream(device) for _ in range(POOLED_STREAMS))
+        stream = next((stream for stream in pool if stream not in _lent), None)
+        if stream is None:
+            raise RuntimeError(f"all {POOLED_STREAMS} streams of {device} are in use")
+        _lent.add(stream)
+    try:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
+        _lent.remove(stream)
+
+
+def wait_for(device: torch.device) -> None:
+    """Until all that this thread has queued is done."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record `function`, inside `Runtime.active`, and return what replays it.
 
     It must work in place on tensors that outlive the graph. It really runs a few times first, so
     the caller must undo what it changes.
     """
-    # Compiling kernels, loading modules and allocating cuBLAS's workspace cannot be captured, so
-    # they must happen first. The workspace belongs to a stream: both phases use the same one.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(WARM_UP_CALLS):
-            function()
-    torch.cuda.current_stream().wait_stream(stream)
-
-    gc.collect()  # an older graph that was collected during the capture would invalidate it
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        function()
+    # Autograd would launch from a thread of its own, which other runs share.
+    with own_stream(device), torch.autograd.set_multithreading_enabled(False):
+        for _ in range(WARM_UP_CALLS):  # compiling kernels and loading them cannot be captured
+            function()
+        stream = torch.cuda.current_stream(device)
+        # By default, a capture would forbid other threads to wait for their own streams.
+        recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with _no_collection(), _private_workspace(), recording:
+            function()
     return graph.replay
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """An older graph that was destroyed in this thread would invalidate the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _private_workspace() -> Iterator[None]:
+    """Makes cuBLAS take its workspace from the graph's own memory, and then forget it.
+
+    Otherwise it belongs to the stream: graphs that replay at once could share it, and destroying
+    one could free it under another.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()

@@ -15,7 +15,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
-    """While entered, a signal raises `Interrupted` only in `check`, or inside `at_once`."""
+    """While entered, a signal raises `Interrupted` only in `check`, or inside `at_once`.
+
+    Other threads may share the main thread's, and hear of a signal in `check`.
+    """
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -45,6 +48,10 @@ class Interrupts:
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
         """For long work that changes no state."""
+        if threading.current_thread() is not threading.main_thread():
+            self.check()
+            yield
+            return
         self._at_once = True
         try:
             self.check()

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,14 +11,18 @@ from torch import Tensor
 from cdt_fast.ops.interface import (
     Attention,
     Batch,
+    Block,
     Dropout,
     Embedding,
     Head,
     Mlp,
     Ops,
     Read,
+    Trunk,
+    TrunkSize,
     Weight,
 )
+from cdt_fast.ops.parts import trunk_by_parts
 
 Role = Literal["policy", "reward"]
 INITIAL_DEVIATION = 0.02
@@ -34,14 +39,15 @@ class Architecture:
     heads: int
     time_steps: int
 
+    @property
+    def features(self) -> int:
+        """The policy's inputs, with a 1 for each kind of token. The reward model has two fewer."""
+        return 1 + self.observation_dim + self.action_dim + 3
 
-class Block(NamedTuple):
-    attention: Attention
-    attention_bias: Weight
-    mlp_norm: Weight
-    mlp: Mlp
-    mlp_bias: Weight
-    next_norm: Weight  # the next block's first LayerNorm, or the network's last
+    @property
+    def trunk(self) -> TrunkSize:
+        """The policy's, which has the longer sequences. Both networks use the same kernels."""
+        return TrunkSize(self.width, self.heads, self.layers, 3 * self.context)
 
 
 def roles(variant: str) -> tuple[Role, ...]:
@@ -49,8 +55,10 @@ def roles(variant: str) -> tuple[Role, ...]:
 
 
 def weight_shapes(size: Architecture, role: Role) -> dict[str, tuple[int, ...]]:
-    width, inputs = size.width, size.observation_dim + size.action_dim
-    features, outputs = (1 + inputs + 3, size.action_dim) if role == "policy" else (inputs + 2, 1)
+    width = size.width
+    features, outputs = (
+        (size.features, size.action_dim) if role == "policy" else (size.features - 2, 1)
+    )
     shapes: dict[str, tuple[int, ...]] = {
         "embed.inputs": (features, width),
         "embed.time": (size.time_steps, width),
@@ -76,9 +84,11 @@ def weight_shapes(size: Architecture, role: Role) -> dict[str, tuple[int, ...]]:
     }
 
 
-def is_vector(name: str) -> bool:
-    """Whether row-wise kernels sum this weight's gradient in shards (see `Weight`)."""
-    return name.endswith(("norm", "bias")) or name == "head.weight"
+def in_shards(name: str, whole_layers: bool) -> bool:
+    """Whether row-wise kernels sum this weight's gradient (see `Weight`)."""
+    if name in ("embed.norm", "head.weight", "head.bias"):
+        return True
+    return name.endswith(("norm", "bias")) and not whole_layers
 
 
 def initial_weights(
@@ -106,24 +116,22 @@ class Transformer:
         def named(prefix: str, *names: str) -> list[Weight]:
             return [weights[f"{prefix}.{name}"] for name in names]
 
-        self.ops, self.heads = ops, size.heads
-        # The policy answers at the token of s_t, the reward model at that of a_t: both are second.
-        self.read = Read(first=1, stride=3 if role == "policy" else 2)
-        self.embedding = Embedding(*named("embed", "inputs", "time", "norm"))
+        self.heads, self.tokens_per_step = size.heads, 3 if role == "policy" else 2
+        self.run = ops.trunk if ops.splits(size.trunk) else partial(trunk_by_parts, ops)
         self.head = Head(*named("head", "weight", "bias"))
-        norms = [f"{layer}.attention.norm" for layer in range(size.layers)] + ["head.norm"]
-        self.first_norm = weights[norms[0]]
-        self.blocks = [
+        blocks = tuple(
             Block(
+                weights[f"{layer}.attention.norm"],
                 Attention(*named(f"{layer}.attention", "qkv", "qv_bias", "out")),
                 weights[f"{layer}.attention.out_bias"],
                 weights[f"{layer}.mlp.norm"],
                 Mlp(*named(f"{layer}.mlp", "up", "up_bias", "down")),
                 weights[f"{layer}.mlp.down_bias"],
-                weights[norms[layer + 1]],
             )
             for layer in range(size.layers)
-        ]
+        )
+        embedding = Embedding(*named("embed", "inputs", "time", "norm"))
+        self.trunk = Trunk(embedding, blocks, weights["head.norm"])
 
     def __call__(
         self,
@@ -133,20 +141,7 @@ class Transformer:
         last_step_only: bool = False,
     ) -> Tensor:
         """[len(actions) * B, K or 1, W]. Each entry of `actions` stands in for the batch's."""
-        ops, every = self.ops, Read()
-        stream, x = ops.embed(batch, actions, self.embedding, self.first_norm, dropout)
-        tokens, wanted = x.shape[1], self.read
-        if last_step_only:
-            wanted = Read(tokens - wanted.stride + wanted.first, tokens)
-
-        for layer, block in enumerate(self.blocks):
-            # Past the last layer's keys and values, only the tokens that the head reads matter.
-            read = wanted if block is self.blocks[-1] else every
-            drop = dropout.at(3 * layer)
-            x = ops.attention(x, block.attention, self.heads, read, drop.at(1))
-            stream, x = ops.add_norm(
-                stream, x, block.attention_bias, block.mlp_norm, read, drop.at(2)
-            )
-            x = ops.mlp(x, block.mlp)
-            stream, x = ops.add_norm(stream, x, block.mlp_bias, block.next_norm, every, drop.at(3))
-        return x
+        # The policy answers at the token of s_t, the reward model at that of a_t: both are second.
+        stride = self.tokens_per_step * (batch.rewards.shape[1] if last_step_only else 1)
+        read = Read(stride - self.tokens_per_step + 1, stride)
+        return self.run(batch, actions, self.trunk, self.heads, read, dropout)

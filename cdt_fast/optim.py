@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cdt_fast.config import Settings
-from cdt_fast.model import is_vector
+from cdt_fast.model import in_shards
 from cdt_fast.ops.interface import BETA1, BETA2, AdamState, Ops, Schedule, Weight
 
 ALIGNMENT = 16  # floats: each weight starts on a cache line, which also allows wide GPU loads
@@ -29,28 +29,40 @@ class FlatAdamW:
     """Owns a network's weights, as views of one buffer, so that an update is one pass."""
 
     def __init__(
-        self, initial: Mapping[str, Tensor], settings: Settings, schedule: Schedule, ops: Ops
+        self,
+        initial: Mapping[str, Tensor],
+        settings: Settings,
+        schedule: Schedule,
+        ops: Ops,
+        split_count: int,
     ) -> None:
         self.ops, self.schedule = ops, schedule
         self._places: dict[str, tuple[slice, torch.Size]] = {}
         size = vector_size = 0
-        for name in sorted(initial, key=is_vector, reverse=True):
+        sharded = {name for name in initial if in_shards(name, split_count > 0)}
+        for name in sorted(initial, key=lambda name: name not in sharded):
             count = initial[name].numel()
             self._places[name] = slice(size, size + count), initial[name].shape
             size += math.ceil(count / ALIGNMENT) * ALIGNMENT
-            vector_size = size if is_vector(name) else vector_size
+            vector_size = size if name in sharded else vector_size
 
         zeros = schedule.table.new_zeros  # float32 on the device, whatever the default type is
         values, grads, mean, variance = (zeros(size) for _ in range(4))
-        shards = zeros(ops.shards, vector_size)
+        shards, splits = zeros(ops.shards, vector_size), zeros(split_count, size - vector_size)
         rates = settings.learning_rate, settings.weight_decay, settings.gradient_clip
-        self.state = AdamState(values, grads, shards, mean, variance, *rates)
+        self.state = AdamState(values, grads, shards, splits, mean, variance, *rates)
 
         self.weights: dict[str, Weight] = {}
         for name, (place, shape) in self._places.items():
             value = values[place].view(shape).copy_(initial[name]).detach().requires_grad_()
             value.grad = grads[place].view(shape)
-            sink = shards[:, place].unflatten(1, shape) if is_vector(name) else value.grad
+            sink = value.grad
+            if name in sharded:
+                sink = shards[:, place].unflatten(1, shape)
+            elif split_count:
+                sink = splits.narrow(1, place.start - vector_size, value.numel()).unflatten(
+                    1, shape
+                )
             self.weights[name] = Weight(value, sink)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:

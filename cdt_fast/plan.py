@@ -17,6 +17,7 @@ from cdt_fast.envs.tasks import task_from_flag
 from cdt_fast.fields import describe_fields
 from cdt_fast.matching import match_task
 from cdt_fast.model import Architecture
+from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
 from cdt_fast.units import check_action_units, fit_units
 
@@ -56,6 +57,8 @@ class Plan:
         if self.preset == "auto":
             self.preset = "paper" if self.runtime.device.type == "cuda" else "quick"
         settings = resolve_settings(config, self.preset)
+        trunk = TrunkSize(settings.width, settings.heads, settings.layers, 3 * settings.context)
+        self.kernels, self._kernel_notes = self.runtime.kernels_for(trunk)
         if named and settings.eval_episodes:
             simulator_name(named)
         self._sized(settings, (1, 1), time_steps=1, episodes=0)  # too large for any data
@@ -98,6 +101,7 @@ class Plan:
         """The networks' size and the run's memory, if there is that much."""
         shape = settings.context, settings.width, settings.layers, settings.heads
         size = Architecture(*dims, *shape, time_steps)
+        settings.check_indexable(size.features)
         needed = memory.training_bytes(size, settings, self.runtime)
         needed += memory.acting_bytes(size, episodes, self.runtime)
         memory.check_fits(needed, self.runtime.device)
@@ -111,7 +115,9 @@ class Plan:
 
     def setup(self) -> dict[str, Any]:
         """What the machine decided, and a resumed run must not decide again."""
-        return {"preset": self.preset} | resuming.arithmetic(self.runtime)
+        return (
+            {"preset": self.preset} | resuming.arithmetic(self.runtime) | {"kernels": self.kernels}
+        )
 
     @property
     def unbiased_books(self) -> bool:
@@ -132,6 +138,7 @@ class Plan:
             "precision": self.runtime.precision,
             "simd": self.runtime.simd,
             "matmul": self.runtime.matmul,
+            "kernels": self.kernels,
             "runtime": self.runtime.describe(),
             "simulator": self.simulator,
         }
@@ -167,7 +174,7 @@ class Plan:
                 f"evaluating in {self.env_id} with {self.simulator}: "
                 f"{self.settings.eval_episodes} episodes"
             )
-        return notes
+        return notes + self._kernel_notes
 
 
 def _equal_rewards_note(facts: dict[str, Any]) -> str:

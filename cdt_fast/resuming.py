@@ -15,7 +15,7 @@ from cdt_fast.ops.runtime import Runtime, choose_runtime
 
 # Their defaults differ between releases or machines.
 KEPT = ("holdout", "alpha_min", "target_return", "preset")
-CHOICES = ("device", "backend", "precision", "matmul")
+CHOICES = ("device", "backend", "precision", "matmul", "kernels")
 
 
 def arithmetic(runtime: Runtime) -> dict[str, Any]:
@@ -47,7 +47,8 @@ def run_runtime(config: TrainConfig, saved: Mapping[str, Any]) -> Runtime:
     device = saved["device"] if config.device == "auto" else config.device
     matmul = saved["matmul"] if saved["precision"] == "fp32" else None
     try:
-        runtime = choose_runtime(device, saved["backend"], saved["precision"], matmul or "auto")
+        fine = matmul or "auto", saved.get("kernels") or "auto"
+        runtime = choose_runtime(device, saved["backend"], saved["precision"], *fine)
     except InputError as error:
         if changes:  # this machine cannot do as the run did, and the user has said what to do
             return choose_runtime(*asked)

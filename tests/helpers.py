@@ -16,7 +16,8 @@ from cdt_fast.trainer import Trainer
 VARIANTS = ["cdt", "dt-cr", "dt-r", "dt"]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAST_BACKENDS = [
-    pytest.param("triton", marks=pytest.mark.triton),
+    pytest.param("triton-layers", marks=pytest.mark.triton),
+    pytest.param("triton-parts", marks=pytest.mark.triton),
     *(f"cpu-{level}" for level in _C.SIMD_LEVELS),
     *(f"cpu-{library}" for library in libraries() if library != default_library()),
 ]
@@ -34,7 +35,13 @@ def backend_flags(name, monkeypatch):
         "backend": backend,
         "precision": "fp32",
         "matmul": detail if detail in libraries() else "auto",
+        "kernels": detail if backend == "triton" else "auto",
     }
+
+
+def shape_for(backend):
+    """What a tiny network must change to run on this back end."""
+    return {"width": 16, "heads": 1} if backend == "triton-layers" else {}
 
 
 def runtime_for(name, monkeypatch):

@@ -19,6 +19,7 @@ from tests.helpers import (
     episodes,
     random_batch,
     runtime_for,
+    shape_for,
     tiny_trainer,
     write_hdf5,
 )
@@ -36,7 +37,8 @@ BRISK = {
 
 
 def small_learner(runtime, **changes):
-    settings = Settings(**{"batch_size": 4, "context": 5, "width": 12, "layers": 2, **changes})
+    width = 16 if runtime.kernels == "layers" else 12
+    settings = Settings(**{"batch_size": 4, "context": 5, "width": width, "layers": 2, **changes})
     learner = Learner(architecture(settings), settings, runtime.ops, runtime.device)
     shake(learner)
     return learner, random_batch(learner.size, settings.batch_size, device=runtime.device)
@@ -46,7 +48,8 @@ def small_learner(runtime, **changes):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
     """`Engine.step` runs `device_step`: directly on a CPU, as the captured graph on a GPU."""
-    trainer = tiny_trainer(logs, variant=variant, **BRISK, **backend_flags(backend, monkeypatch))
+    flags = backend_flags(backend, monkeypatch) | shape_for(backend)
+    trainer = tiny_trainer(logs, variant=variant, **BRISK, **flags)
     learner = trainer.engine.learner
     shake(learner)
     start, oracle = trainer.engine.snapshot(), oracle_like(learner)
@@ -63,7 +66,7 @@ def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
 def test_with_dropout_a_fast_back_end_matches_the_reference(backend, logs, monkeypatch):
-    options = BRISK | {"dropout": 0.2, "seed": 2**32 - 1, "width": 14}
+    options = BRISK | {"dropout": 0.2, "seed": 2**32 - 1, "width": 14} | shape_for(backend)
     fast = tiny_trainer(logs, **options, **backend_flags(backend, monkeypatch))
     plain = tiny_trainer(logs, **options, backend="reference")
     for trainer in (fast, plain):
@@ -113,7 +116,7 @@ def test_a_prediction_sees_its_own_state_and_nothing_later(backend, monkeypatch)
     assert not torch.allclose(outputs()[0][:, 0], new_policy[:, 0])
 
 
-@pytest.mark.parametrize("backend", ["reference", *FAST_BACKENDS[:2]])
+@pytest.mark.parametrize("backend", ["reference", *FAST_BACKENDS[1:3]])
 @pytest.mark.parametrize(
     ("threshold", "floor", "expected"),
     [(100.0, 0.3, 0.3), (100.0, 0.0, math.exp(-3)), (0.0, 0.3, 5.0)],

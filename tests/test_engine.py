@@ -12,7 +12,7 @@ from cdt_fast import graph
 from cdt_fast.config import Settings
 from cdt_fast.data.sampler import empty_batch
 from cdt_fast.engine import Engine
-from cdt_fast.ops.fused import FusedOps
+from cdt_fast.ops.fused import FusedOps, LayerOps
 from cdt_fast.ops.runtime import GPU_SHARDS, Runtime
 from tests.helpers import VARIANTS, architecture, assert_same_tensors, tiny_trainer
 
@@ -41,9 +41,9 @@ def traced_steps(logs, monkeypatch):
     """Runs `device_step` on meta tensors, which have no values: any read by the host raises."""
     from cdt_fast.ops.triton import TritonKernels
 
-    def trace(variant, steps, tamper=None):
+    def trace(variant, steps, tamper=None, precision="tf32", ops=LayerOps):
         meta, launches, trainer = torch.device("meta"), Launches(), tiny_trainer(logs)
-        settings, kernels = Settings(variant=variant), TritonKernels(meta, "tf32", GPU_SHARDS)
+        settings, kernels = Settings(variant=variant), TritonKernels(meta, precision, GPU_SHARDS)
         kernels.launch = lambda kernel, *args, **options: launches.note(kernel, (args, options))
 
         class Feed:
@@ -56,7 +56,7 @@ def traced_steps(logs, monkeypatch):
                 launches.note("sample_windows", clock)
 
         monkeypatch.setattr("cdt_fast.engine.choose_feed", lambda *_: Feed())
-        runtime = Runtime(meta, "triton", "tf32", FusedOps(kernels))
+        runtime = Runtime(meta, "triton", precision, ops(kernels))
         size = architecture(settings, time_steps=1000)
         engine = Engine(trainer.plan.data, trainer.plan.units.scaling, size, settings, runtime)
         if tamper:
@@ -72,9 +72,10 @@ def traced_steps(logs, monkeypatch):
     return trace
 
 
+@pytest.mark.parametrize("ops", [LayerOps, FusedOps])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_step_reads_nothing_back_and_no_python_number_changes(variant, traced_steps):
-    first, second, third = traced_steps(variant, 3)
+def test_a_step_reads_nothing_back_and_no_python_number_changes(variant, ops, traced_steps):
+    first, second, third = traced_steps(variant, 3, ops=ops)
     assert first == second == third
 
 
@@ -86,11 +87,21 @@ def test_that_trace_would_catch_a_read_by_the_host(traced_steps):
         traced_steps("cdt", 1, tamper)
 
 
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+@pytest.mark.parametrize(
+    ("variant", "count"), [("cdt", 41), ("dt-cr", 30), ("dt-r", 30), ("dt", 16)]
+)
+def test_a_paper_size_step_is_a_few_launches_of_our_own(variant, count, precision, traced_steps):
+    (log,) = traced_steps(variant, 1, precision=precision)
+    assert len(log) == count
+    assert [name for name, _ in log if isinstance(name, str)] == ["sample_windows"]
+
+
 @pytest.mark.parametrize(
     ("variant", "most"), [("cdt", 199), ("dt-cr", 144), ("dt-r", 144), ("dt", 73)]
 )
-def test_a_paper_size_step_has_few_launches(variant, most, traced_steps):
-    (log,) = traced_steps(variant, 1)
+def test_by_parts_it_is_more_and_uses_cublas(variant, most, traced_steps):
+    (log,) = traced_steps(variant, 1, ops=FusedOps)
     assert most - 20 < len(log) <= most
     assert {name for name, _ in log if isinstance(name, str)} <= {
         "sample_windows",
@@ -105,6 +116,7 @@ def test_capturing_leaves_the_state_untrained(logs, monkeypatch):
     untrained = tiny_trainer(logs, backend="reference").engine
     for name in ("Stream", "current_stream", "stream", "CUDAGraph", "graph"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", mock.Mock(), raising=False)
     monkeypatch.setattr(Runtime, "graphed", True)
     learner = untrained.learner
     with mock.patch.object(

@@ -6,10 +6,21 @@ import numpy as np
 import pytest
 import torch
 
+from cdt_fast import selfcheck
+from cdt_fast.actor import Actor
+from cdt_fast.engine import Engine
 from cdt_fast.errors import TrainingError
 from cdt_fast.ops.cpu import CpuKernels
-from cdt_fast.selfcheck import OP_TOLERANCE, self_check
-from tests.helpers import VARIANTS, assert_same_tensors, tiny_trainer
+from cdt_fast.ops.runtime import triton_runtime
+from cdt_fast.selfcheck import TOLERANCE, self_check
+from tests.helpers import TRITON_DEVICE, VARIANTS, assert_same_tensors, tiny_trainer
+
+
+def triton_engine(logs, kernels, **changes):
+    cpu = tiny_trainer(logs, **changes).engine
+    runtime = triton_runtime(torch.device(TRITON_DEVICE), "tf32", kernels)
+    with runtime.active():
+        return Engine(cpu.data, cpu.scaling, cpu.learner.size, cpu.learner.settings, runtime)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -23,7 +34,8 @@ def test_a_right_step_passes_and_is_left_untrained(variant, logs):
 
 @pytest.mark.triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, every Trainer runs the check")
-def test_tf32s_rounding_raises_no_false_alarm(logs, monkeypatch):
+@pytest.mark.parametrize("kernels", ["layers", "parts"])
+def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     """Tensor cores drop the last 13 bits of a product's inputs. The interpreter is made to, too."""
     from triton.runtime.interpreter import InterpreterBuilder
 
@@ -39,11 +51,9 @@ def test_tf32s_rounding_raises_no_false_alarm(logs, monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", rounded)
     size = {"batch_size": 1, "context": 20, "width": 128, "heads": 1, "dropout": 0.1}
-    engine = tiny_trainer(logs, **size, backend="triton").engine
-    engine.runtime = dataclasses.replace(engine.runtime, precision="tf32")
-    engine.runtime.ops.kernels.dot_precision = "tf32"
-    monkeypatch.setitem(OP_TOLERANCE, "tf32", OP_TOLERANCE["tf32"] / 3)  # with room to spare
-    self_check(engine)
+    monkeypatch.setitem(TOLERANCE, "tf32", TOLERANCE["tf32"] / 2)  # with room to spare
+    monkeypatch.setattr(selfcheck, "ACTING_EPISODES", 2)
+    self_check(triton_engine(logs, kernels, **size))
     assert rounded_products
 
 
@@ -71,6 +81,50 @@ def test_a_kernel_that_is_off_by_a_little_is_named(kernel, output, op, logs, mon
 
     monkeypatch.setattr(CpuKernels, kernel, wrong)
     with pytest.raises(TrainingError, match=rf"op {op}: .*--backend reference"):
+        self_check(tiny_trainer(logs).engine)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("kernel", "output"),
+    [
+        ("layers_forward", lambda args: args[4]),
+        ("weight_gradients", lambda args: args[1].blocks[0].mlp_norm.sink),
+        ("embed_backward", lambda args: args[-1]),
+    ],
+)
+def test_a_layer_kernel_that_is_off_by_a_little_is_caught(kernel, output, logs, monkeypatch):
+    engine = triton_engine(logs, "layers", width=16, heads=1, layers=1, batch_size=1)
+    right = getattr(engine.runtime.ops.kernels, kernel)
+
+    def wrong(*args):
+        result = right(*args)
+        if output(args) is not None:
+            output(args).mul_(1.02)
+        return result
+
+    monkeypatch.setattr(engine.runtime.ops.kernels, kernel, wrong)
+    with engine.runtime.active(), pytest.raises(TrainingError, match="op trunk"):
+        self_check(engine)
+
+
+def test_tf32_does_not_excuse_an_op_that_it_does_not_round(logs, monkeypatch):
+    engine, right = tiny_trainer(logs).engine, CpuKernels.reward_forward
+    engine.runtime = dataclasses.replace(engine.runtime, precision="tf32")
+    monkeypatch.setattr(CpuKernels, "reward_forward", lambda *a: right(*a) or a[-1].mul_(1.0005))
+    with pytest.raises(TrainingError, match="op reward_loss"):
+        self_check(engine)
+
+
+def test_acting_that_replays_stale_windows_is_caught(logs, monkeypatch):
+    right, answers = Actor._from_tape, {}
+
+    def stale(self, windows):
+        first = answers.setdefault(windows[0].shape[1], right(self, windows))
+        return tuple(x[: len(windows[0])] for x in first)
+
+    monkeypatch.setattr(Actor, "_from_tape", stale)
+    with pytest.raises(TrainingError, match="in acting: its actions"):
         self_check(tiny_trainer(logs).engine)
 
 

@@ -1,6 +1,7 @@
 """Lines and progress bars."""
 
 import sys
+import threading
 import time
 
 from rich.console import Console
@@ -18,6 +19,7 @@ class ConsoleReporter(Reporter):
         self._lines = sys.stderr if stdout_is_json else sys.stdout
         self._console = Console(stderr=True)
         self._bar: Progress | None = None
+        self._turn = threading.Lock()  # an evaluation may report from its own thread
         self._next_update = self._next_log_line = 0.0
 
     def __enter__(self) -> "ConsoleReporter":
@@ -28,18 +30,23 @@ class ConsoleReporter(Reporter):
 
     def line(self, text: str) -> None:
         # The bar steps aside, since the two streams usually share a terminal.
-        bar = self._bar if self._console.is_terminal else None
-        if bar is not None:
-            bar.stop()
-        print(text, file=self._lines, flush=True)
-        if bar is not None:
-            bar.start()
+        with self._turn:
+            bar = self._bar if self._console.is_terminal else None
+            if bar is not None:
+                bar.stop()
+            print(text, file=self._lines, flush=True)
+            if bar is not None:
+                bar.start()
 
     def progress(self, phase: str, done: int, total: int, unit: str = "steps") -> None:
         now = time.monotonic()
         if done < total and now < self._next_update:  # this is called on every step
             return
         self._next_update = now + 0.1
+        with self._turn:
+            self._draw(phase, done, total, unit, now)
+
+    def _draw(self, phase: str, done: int, total: int, unit: str, now: float) -> None:
         if self._bar is None or self._bar.tasks[0].description != phase:
             self._close_bar()
             self._bar = self._open_bar(phase, done, total)

@@ -19,9 +19,9 @@ class Options:
     grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
     train: Annotated[SharedFlags, tyro.conf.OmitArgPrefixes]
     workers: int | None = None
-    """Runs at a time on this machine. By default one for each GPU, or else enough for all cores."""
+    """Runs at a time on this machine. By default up to four a GPU, or else enough for all cores."""
     threads: int | None = None
-    """CPU threads for each run. By default 1, or those of the runs already in --out."""
+    """CPU threads a run. By default those of the runs in --out, or 1; on GPUs, a share of all."""
     ray: str | None = None
     """The address of a Ray cluster to run on, as ray.init takes it."""
     gpus_per_run: float = 1.0

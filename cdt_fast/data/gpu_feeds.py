@@ -13,7 +13,8 @@ from cdt_fast.data.sampler import (
     empty_batch,
     native_sampler,
 )
-from cdt_fast.data.store import STEP_ARRAYS, Dataset
+from cdt_fast.data.store import Dataset
+from cdt_fast.data.uploads import bytes_to_upload, uploaded
 from cdt_fast.errors import TrainingError
 from cdt_fast.ops.runtime import Runtime
 from cdt_fast.scaling import Scaling
@@ -31,10 +32,14 @@ class ResidentFeed:
     ) -> None:
         self.device = device
         self.batch = empty_batch(data, settings, device)
+        self.arrays = uploaded(data, device)
+        self._shared = {id(getattr(data, name)): copy for name, copy in self.arrays.items()}
         self._alive: list[Tensor] = []
         self._native = native_sampler(data, scaling, self.batch, self._upload)
 
     def _upload(self, array: np.ndarray) -> int:
+        if id(array) in self._shared:
+            return self._shared[id(array)].data_ptr()
         self._alive.append(torch.tensor(array, device=self.device))
         return self._alive[-1].data_ptr()
 
@@ -75,7 +80,7 @@ class StreamingFeed:
         sampler.fill(self._seed, step)
         # On the steps' own stream, so it runs after the last step and before the next.
         self._flat.copy_(pinned, non_blocking=True)
-        copied.record()
+        copied.record(torch.cuda.current_stream(self._flat.device))
 
     def draw(self, clock: Tensor) -> None:
         """Nothing: `stage` has queued the copy."""
@@ -89,7 +94,7 @@ def gpu_feed(
         why = "the back end is the reference"
     elif not _C.HAS_CUDA:
         why = "cdt_fast was built without nvcc"
-    elif sum(getattr(data, name).nbytes for name in STEP_ARRAYS) > free_bytes // 2:
+    elif bytes_to_upload(data, runtime.device) > free_bytes // 2:
         why = "the data would take over half of the GPU's free memory"
     else:
         return ResidentFeed(data, scaling, settings, runtime.device)

@@ -1,5 +1,6 @@
 """Evaluation: one episode in each copy of the task, through the `Policy` that users load."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +20,20 @@ class Episodes:
 
 
 def rollout(
-    policy: Policy, simulator: Simulator, count: int, target_return: float | None = None
+    policy: Policy,
+    simulator: Simulator,
+    count: int,
+    target_return: float | None = None,
+    check: Callable[[], None] | None = None,
 ) -> Episodes:
+    """`check` is called before each step, and may raise to stop: no signal reaches a thread."""
     returns, estimates, lengths = np.zeros(count), np.zeros(count), np.zeros(count, int)
     running = np.arange(count)
     observations = simulator.reset(running)
     policy.reset(target_return)
     while len(running):
+        if check is not None:
+            check()
         observations, rewards, done = simulator.step(policy.act(observations), running)
         returns[running] += rewards
         lengths[running] += 1
@@ -44,10 +52,15 @@ def first_seed(seed: int) -> int:
 
 
 def evaluate(
-    policy: Policy, task: Task, count: int, seed: int, target_return: float | None = None
+    policy: Policy,
+    task: Task,
+    count: int,
+    seed: int,
+    target_return: float | None = None,
+    check: Callable[[], None] | None = None,
 ) -> dict[str, float | None]:
     with open_simulator(task, count, first_seed(seed)) as simulator:
-        episodes = rollout(policy, simulator, count, target_return)
+        episodes = rollout(policy, simulator, count, target_return, check)
     mean, estimates = float(episodes.returns.mean()), episodes.estimated_returns
     scores = {
         "return_mean": mean,

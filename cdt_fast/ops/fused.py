@@ -21,10 +21,13 @@ from cdt_fast.ops.interface import (
     Mlp,
     Read,
     Schedule,
+    Trunk,
+    TrunkSize,
     Weight,
     tokens_per_step,
 )
-from cdt_fast.ops.kernels import Attended, Embedded, Kernels
+from cdt_fast.ops.kernels import Attended, Embedded, Kernels, LayerKernels
+from cdt_fast.ops.parts import trunk_by_parts
 
 Backward = Callable[..., tuple[Tensor | None, ...]]
 
@@ -54,10 +57,28 @@ def _flat(x: Tensor) -> Tensor:
     return x.detach().view(-1, x.shape[-1])
 
 
+def _action_rows(batch: Batch, weights: Embedding) -> Tensor:
+    """[A, W]: the part of the embedding that reads the actions."""
+    kinds = tokens_per_step(batch, weights)
+    return weights.inputs.value.detach()[-kinds - batch.actions.shape[2] : -kinds]
+
+
 class FusedOps:
+    trunk = trunk_by_parts
+    relu_outputs: list[Tensor] | None = None  # a parity check sets this, to see which units were on
+
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.shards = kernels.shards
+
+    def splits(self, size: TrunkSize) -> int:
+        return 0
+
+    def _embedded(self, batch: Batch, copies: int, weights: Embedding) -> Embedded:
+        k, (windows, steps) = self.kernels, batch.rewards.shape
+        features, width = weights.inputs.value.shape
+        shape = (windows * copies, steps * tokens_per_step(batch, weights), width)
+        return Embedded(k.empty(shape[0] * shape[1], features), k.empty(*shape), k.empty(*shape))
 
     def _linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self.kernels.matmul(x, weight.value.detach().T)
@@ -79,11 +100,9 @@ class FusedOps:
         dropout: Dropout,
     ) -> tuple[Tensor, Tensor]:
         k = self.kernels
-        windows, steps, action_dim = batch.actions.shape
         kinds = tokens_per_step(batch, weights)
-        features, width = weights.inputs.value.shape
-        shape = (windows * len(actions), steps * kinds, width)
-        saved = Embedded(k.empty(shape[0] * shape[1], features), k.empty(*shape), k.empty(*shape))
+        saved = self._embedded(batch, len(actions), weights)
+        shape = saved.stream.shape
         normed = k.empty(*shape)
         k.embed_forward(batch, actions, weights, norm, dropout, saved, normed)
         wants_d_actions = actions[0].requires_grad
@@ -96,7 +115,7 @@ class FusedOps:
                 k.time_backward(batch, d_raw, weights.time.sink)
             if not wants_d_actions:
                 return None, None
-            action_rows = Weight(weights.inputs.value[-kinds - action_dim : -kinds])
+            action_rows = Weight(_action_rows(batch, weights))
             d_actions = self._linear(Read(kinds - 1, kinds).rows(d_raw), action_rows)
             return d_actions.view(batch.actions.shape), None
 
@@ -146,6 +165,8 @@ class FusedOps:
         x_rows = _flat(x)
         hidden = self._linear(x_rows, weights.up)
         self.kernels.relu_forward(hidden, weights.bias)
+        if self.relu_outputs is not None:
+            self.relu_outputs.append(hidden.view(*x.shape[:2], -1))
 
         def backward(d_y: Tensor) -> tuple[Tensor]:
             d_hidden = self._linear_backward(hidden, weights.down, _flat(d_y))
@@ -222,3 +243,50 @@ class FusedOps:
         schedule: Schedule,
     ) -> None:
         self.kernels.finish_step(error, reward_terms, dual, totals, schedule)
+
+
+class LayerOps(FusedOps):
+    """Runs a trunk a whole layer at a time, where its size allows."""
+
+    kernels: LayerKernels
+
+    def splits(self, size: TrunkSize) -> int:
+        return self.kernels.splits(size)
+
+    def trunk(
+        self,
+        batch: Batch,
+        actions: tuple[Tensor, ...],
+        weights: Trunk,
+        heads: int,
+        read: Read,
+        dropout: Dropout,
+    ) -> Tensor:
+        k, embedding = self.kernels, weights.embedding
+        tokens = self._embedded(batch, len(actions), embedding)
+        k.embed_forward(batch, actions, embedding, None, dropout, tokens, None)
+        sequences, length, width = tokens.stream.shape
+        out = k.empty(sequences, length // read.stride, width)
+        saved = k.layers_forward(
+            tokens.stream, weights, read, dropout, out, torch.is_grad_enabled()
+        )
+        if saved is None:
+            return out
+        if self.relu_outputs is not None:
+            *earlier, last = saved.hidden.unflatten(1, (sequences, length))
+            self.relu_outputs += [*earlier, last[:, read.first :: read.stride]]
+        wants_d_actions = actions[0].requires_grad
+
+        def backward(d_out: Tensor) -> tuple[Tensor | None, None]:
+            d_stream, factors = k.layers_backward(saved, weights, read, dropout, d_out)
+            d_raw = k.empty(*d_stream.shape)
+            d_actions = k.empty(*batch.actions.shape) if wants_d_actions else None
+            k.embed_backward(
+                tokens, embedding.norm, None, dropout, d_stream, None, d_raw,
+                _action_rows(batch, embedding), d_actions,
+            )  # fmt: skip
+            if weights.trained:
+                k.weight_gradients(batch, weights, tokens, d_raw, factors)
+            return d_actions, None
+
+        return _attach(backward, (out,), actions[0], embedding.time.value)[0]

@@ -33,11 +33,17 @@ class Weight(NamedTuple):
 
     Plain ops reach `value.grad` through autograd. Fused ops overwrite `sink`, so a backward pass
     may use a weight only once. A matrix's sink is its gradient. A vector's is [shards, *shape]:
-    partial sums that the optimiser adds in a fixed order, which needs no float atomics.
+    partial sums that the optimiser adds in a fixed order, which needs no float atomics. Under the
+    `trunk` op, all of its weights but the embedding's norm have [splits, *shape] instead.
     """
 
     value: Tensor
     sink: Tensor | None = None  # None: frozen
+
+    @property
+    def live_sink(self) -> Tensor:
+        assert self.sink is not None
+        return self.sink
 
 
 class Embedding(NamedTuple):
@@ -56,6 +62,34 @@ class Mlp(NamedTuple):
     up: Weight  # [4W, W]
     bias: Weight  # [4W]
     down: Weight  # [W, 4W]
+
+
+class Block(NamedTuple):
+    attention_norm: Weight
+    attention: Attention
+    attention_bias: Weight
+    mlp_norm: Weight
+    mlp: Mlp
+    mlp_bias: Weight
+
+
+class Trunk(NamedTuple):
+    """A network up to its head."""
+
+    embedding: Embedding
+    blocks: tuple[Block, ...]
+    last_norm: Weight
+
+    @property
+    def trained(self) -> bool:
+        return self.last_norm.sink is not None
+
+
+class TrunkSize(NamedTuple):
+    width: int
+    heads: int
+    layers: int
+    tokens: int  # in the longest sequence
 
 
 class Head(NamedTuple):
@@ -96,11 +130,12 @@ class Dropout(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamState:
-    """A network's flat buffers. Vectors come first, so `shards` covers a prefix."""
+    """A network's flat buffers. `shards` covers a prefix of them, and any `splits` the rest."""
 
     values: Tensor  # [N]
     grads: Tensor  # [N]
     shards: Tensor  # [shards, vector elements]
+    splits: Tensor  # [splits, N - vector elements]
     mean: Tensor  # [N]
     variance: Tensor  # [N]
     learning_rate: float
@@ -129,6 +164,20 @@ class Dual:
 class Ops(Protocol):
     shards: int
     """How many partial sums a vector's gradient is written as."""
+
+    def splits(self, size: TrunkSize) -> int:
+        """The same under the `trunk` op; 0 if such a network runs as `ops.parts` has it instead."""
+
+    def trunk(
+        self,
+        batch: Batch,
+        actions: tuple[Tensor, ...],
+        weights: Trunk,
+        heads: int,
+        read: Read,
+        dropout: Dropout,
+    ) -> Tensor:
+        """The embedding, all blocks and the last LayerNorm: [S, Q, W]."""
 
     def embed(
         self,
@@ -190,6 +239,9 @@ class Ops(Protocol):
 
         `totals` is [4]: squared error, hinge, action error, steps.
         """
+
+
+OPS = tuple(name for name in vars(Ops) if not name.startswith("_") and name != "splits")
 
 
 def tokens_per_step(batch: Batch, weights: Embedding) -> int:

@@ -17,6 +17,8 @@ from cdt_fast.ops.interface import (
     Head,
     Read,
     Schedule,
+    Trunk,
+    TrunkSize,
     Weight,
 )
 
@@ -32,6 +34,17 @@ class Attended(NamedTuple):
     kv: Tensor  # [S * T rows, 2W], before its bias
     mixed: Tensor  # [S * Q, W]
     softmax: Tensor  # from `empty_softmax`
+
+
+class Passed(NamedTuple):
+    """What a forward pass through L whole layers keeps for the backward pass."""
+
+    streams: list[Tensor]  # [S, T, W]: before each half of each block, and at the end
+    transposed: Tensor  # the matrices
+    inputs: Tensor  # [L, S * T, 7W]: what the matrices were multiplied with
+    hidden: Tensor  # [L, S * T rows, 4W]: the part of `inputs` that the ReLU gave
+    qkv: Tensor  # [L, S * T, 3W]
+    softmax: Tensor
 
 
 class Kernels(Protocol):
@@ -151,4 +164,59 @@ class Kernels(Protocol):
         dual: Dual | None,
         totals: Tensor,
         schedule: Schedule,
+    ) -> None: ...
+
+
+class LayerKernels(Kernels, Protocol):
+    """What a back end adds to take a sequence through a whole block at once."""
+
+    def obstacle(self, size: TrunkSize) -> str | None:
+        """What such a network lacks for these kernels, if anything."""
+
+    def splits(self, size: TrunkSize) -> int:
+        """As `Ops.splits`."""
+
+    def embed_forward(
+        self,
+        batch: Batch,
+        actions: tuple[Tensor, ...],
+        weights: Embedding,
+        norm: Weight | None,
+        dropout: Dropout,
+        out: Embedded,
+        normed: Tensor | None,
+    ) -> None:
+        """Here the first block's LayerNorm may be left out."""
+
+    def embed_backward(
+        self,
+        saved: Embedded,
+        inner: Weight,
+        norm: Weight | None,
+        dropout: Dropout,
+        d_stream: Tensor,
+        d_normed: Tensor | None,
+        d_raw: Tensor,
+        action_rows: Tensor | None = None,
+        d_actions: Tensor | None = None,
+    ) -> None:
+        """Given `d_actions` [B, K, A], it also goes back through the actions' rows [A, W]."""
+
+    def layers_forward(
+        self, x: Tensor, trunk: Trunk, read: Read, dropout: Dropout, out: Tensor, keep: bool
+    ) -> Passed | None:
+        """[S, T, W] -> `out` [S, Q, W]. Without `keep`, it overwrites `x` and returns None."""
+
+    def layers_backward(
+        self, saved: Passed, trunk: Trunk, read: Read, dropout: Dropout, d_out: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The gradient of x, and the factors that `weight_gradients` takes."""
+
+    def weight_gradients(
+        self,
+        batch: Batch,
+        trunk: Trunk,
+        embedded: Embedded,
+        d_raw: Tensor,
+        factors: tuple[Tensor, ...],
     ) -> None: ...

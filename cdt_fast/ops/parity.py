@@ -1,5 +1,6 @@
 """Compares fast ops with their plain twins, on the very calls that a step makes."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import AdamState, Dropout, Dual, Ops, Weight
 from cdt_fast.ops.reference import ReferenceOps
 
@@ -20,45 +22,77 @@ class Recorder:
     """Stands in for an op set, and keeps a copy of each call's arguments."""
 
     def __init__(self, ops: Ops) -> None:
-        self.ops, self.shards = ops, ops.shards
+        self.ops, self.shards, self.splits = ops, ops.shards, ops.splits
         self.calls: list[Call] = []
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         def record(*args: Any) -> Any:
-            self.calls.append(Call(op, _copied(args, self.shards, [], new_sinks=False)))
+            self.calls.append(Call(op, _Copier(self.ops, new_sinks=False).copied(args)))
             return getattr(self.ops, op)(*args)
 
         return record
 
 
-def _copied(value: Any, shards: int, leaves: list[Any], new_sinks: bool = True) -> Any:
-    """A deep copy for an op set with so many shards. Its tensors and weights join `leaves`."""
-    if isinstance(value, Tensor):
-        leaves.append(value.detach().clone().requires_grad_(value.requires_grad))
-        return leaves[-1]
-    if isinstance(value, Weight):
-        sink = value.sink
-        if sink is not None and new_sinks:  # NaN shows up what a kernel leaves unwritten
-            sink = torch.empty_strided(sink.shape, sink.stride(), device=sink.device)
-            sink.fill_(torch.nan)
-        leaves.append(Weight(value.value.detach().clone().requires_grad_(sink is not None), sink))
-        return leaves[-1]
-    if isinstance(value, AdamState) and len(value.shards) != shards:
-        grads = value.grads.clone()
-        grads[: value.shards.shape[1]] = value.shards.sum(0)
-        value = dataclasses.replace(value, grads=grads, shards=value.shards[:0])
-    if isinstance(value, AdamState | Dual):
-        return type(value)(*_copied(tuple(vars(value).values()), shards, leaves, new_sinks))
-    if isinstance(value, tuple):
-        items = [_copied(item, shards, leaves, new_sinks) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
+class _Twin(ReferenceOps):
+    """The reference, with the ReLUs that the fast op had on.
+
+    Rounding flips a few units near zero, and each flip changes a gradient by far more than rounding
+    does. A unit that is wrongly on or off still shows, in the output.
+    """
+
+    def __init__(self, relu_outputs: list[Tensor]) -> None:
+        self._outputs = iter(relu_outputs)
+
+    def relu(self, x: Tensor) -> Tensor:
+        gated = x * (next(self._outputs) > 0)
+        return gated + (x.relu() - gated).detach()
+
+
+class _Copier:
+    """Deep copies of arguments, for an op set. Their tensors and weights join `leaves`."""
+
+    def __init__(self, ops: Ops, new_sinks: bool = True) -> None:
+        self.ops, self.new_sinks = ops, new_sinks
+        self.leaves: list[Any] = []
+
+    def _clone(self, x: Tensor) -> Tensor:
+        # In float64 the twin is exact, whatever precision cuBLAS has been set to.
+        exact = isinstance(self.ops, _Twin) and x.is_floating_point()
+        return x.detach().to(torch.float64 if exact else x.dtype, copy=True)
+
+    def copied(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.leaves.append(self._clone(value).requires_grad_(value.requires_grad))
+            return self.leaves[-1]
+        if isinstance(value, Weight):
+            sink = value.sink
+            if sink is not None and self.new_sinks and self.ops.shards:
+                sink = torch.empty_strided(sink.shape, sink.stride(), device=sink.device)
+                sink.fill_(torch.nan)  # shows up what a kernel leaves unwritten
+            own = self._clone(value.value).requires_grad_(sink is not None)
+            self.leaves.append(Weight(own, sink))
+            return self.leaves[-1]
+        if isinstance(value, AdamState) and not self.ops.shards:
+            value = _summed(value)
+        if isinstance(value, AdamState | Dual):
+            return type(value)(*self.copied(tuple(vars(value).values())))
+        if isinstance(value, tuple):
+            items = [self.copied(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value
+
+
+def _summed(state: AdamState) -> AdamState:
+    """With whole gradients, as autograd leaves them."""
+    rest = state.splits.sum(0) if len(state.splits) else state.grads[state.shards.shape[1] :]
+    grads = torch.cat([state.shards.sum(0), rest])
+    return dataclasses.replace(state, grads=grads, shards=state.shards[:0], splits=state.splits[:0])
 
 
 def prepared(call: Call, ops: Ops) -> tuple[tuple[Any, ...], list[Any]]:
     """Fresh arguments for running a recorded call on `ops`, and the tensors and weights in them."""
-    leaves: list[Any] = []
-    return _copied(call.args, ops.shards, leaves), leaves
+    copier = _Copier(ops)
+    return copier.copied(call.args), copier.leaves
 
 
 def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
@@ -74,7 +108,7 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
 
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(0)
-    pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y.device) for y in outputs]
+    pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
     torch.autograd.backward(outputs, pulls)
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     for i, leaf in enumerate(leaves):
@@ -89,18 +123,24 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
     return results
 
 
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    """‖got − expected‖ / ‖expected‖, and infinite if either holds a NaN."""
+def relative_error(got: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """‖got − expected‖ / (‖expected‖ + floor), and infinite if either holds a NaN."""
     got, expected = got.double(), expected.double()
-    error = (got - expected).norm() / (expected.norm() + 1e-30)
+    error = (got - expected).norm() / (expected.norm() + floor + 1e-30)
     return error.nan_to_num(torch.inf, torch.inf).item()
 
 
-def differences(call: Call, ops: Ops) -> dict[str, float]:
+def differences(call: Call, ops: FusedOps) -> dict[str, float]:
     """The relative error of each result. The call must have been recorded with `ops`."""
-    got, expected = _results(call, ops), _results(call, ReferenceOps())
+    watched = copy.copy(ops)
+    watched.relu_outputs = []
+    got, expected = _results(call, watched), _results(call, _Twin(watched.relu_outputs))
+    # A lone sum, such as the gradient of a head's one bias, can cancel to less than its rounding.
+    typical = max(value.abs().mean().item() for value in expected.values())
     return {
-        name: relative_error(got[name], value) if name in got else torch.inf
+        name: relative_error(got[name], value, 0.01 * typical * (value.numel() == 1))
+        if name in got
+        else torch.inf
         for name, value in expected.items()
     }
 

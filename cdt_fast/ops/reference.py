@@ -20,9 +20,11 @@ from cdt_fast.ops.interface import (
     Mlp,
     Read,
     Schedule,
+    TrunkSize,
     Weight,
     tokens_per_step,
 )
+from cdt_fast.ops.parts import trunk_by_parts
 from cdt_fast.ops.stream import keep_mask
 
 
@@ -59,6 +61,10 @@ def _adam_direction(grad: Tensor, mean: Tensor, variance: Tensor, rates: Tensor)
 
 class ReferenceOps:
     shards = 0
+    trunk = trunk_by_parts
+
+    def splits(self, size: TrunkSize) -> int:
+        return 0
 
     def embed(
         self,
@@ -95,8 +101,11 @@ class ReferenceOps:
         return functional.linear(mixed.transpose(1, 2).flatten(2), weights.out.value)
 
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
-        hidden = functional.linear(x, weights.up.value).add_(weights.bias.value).relu_()
+        hidden = self.relu(functional.linear(x, weights.up.value).add_(weights.bias.value))
         return functional.linear(hidden, weights.down.value)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return x.relu_()
 
     def add_norm(
         self,

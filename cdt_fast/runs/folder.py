@@ -60,7 +60,8 @@ def setup_from_config(path: Path) -> dict[str, Any]:
     """For a checkpoint without one. A run that was killed as it began has no config.json either."""
     config = read_json(path) if path.exists() else {}
     setup = {
-        name: config.get(name) for name in ("preset", "backend", "precision", "matmul", "simd")
+        name: config.get(name)
+        for name in ("preset", "backend", "precision", "matmul", "simd", "kernels")
     }
     threads = re.search(r"(\d+) threads", config.get("runtime", ""))
     setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}

@@ -14,7 +14,7 @@ from cdt_fast.study import manifest
 
 class Arithmetic(NamedTuple):
     shared: TrainConfig
-    threads: int
+    threads: int | None  # None leaves it to the executor
     simd: str | None = None  # None leaves it to the processor
 
 
@@ -22,8 +22,8 @@ def keep_arithmetic(out: Path, shared: TrainConfig, threads: int | None) -> Arit
     """What the flags leave open comes from the runs in `out`. A flag that differs is refused."""
     used = _used(out)
     if used is None:
-        return Arithmetic(shared, threads or 1)
-    kept = {x: used[x] for x in (*CHOICES, "threads") if used[x]}
+        return Arithmetic(shared, threads)
+    kept = {x: used[x] for x in (*CHOICES, "threads") if used.get(x)}
     given = {name: getattr(shared, name, threads) for name in kept}
     for name, value in given.items():
         if value not in ("auto", None) and str(value).partition(":")[0] != str(kept[name]):
@@ -31,7 +31,7 @@ def keep_arithmetic(out: Path, shared: TrainConfig, threads: int | None) -> Arit
     if used["precision"] == "bf16":  # it has one library, and takes no --matmul
         del given["matmul"]
     shared = dataclasses.replace(shared, **{x: kept[x] for x in given if given[x] == "auto"})
-    return Arithmetic(shared, kept.get("threads", threads or 1), used["simd"])
+    return Arithmetic(shared, kept.get("threads", threads), used["simd"])
 
 
 def _used(out: Path) -> dict[str, Any] | None:

@@ -55,7 +55,7 @@ def connect(
 
 class RayExecutor:
     def __init__(self, arithmetic: Arithmetic, gpus: float, wait_for_nodes: bool) -> None:
-        shared, threads, self._simd = arithmetic
+        shared, threads, self._simd = arithmetic.shared, arithmetic.threads or 1, arithmetic.simd
         resources = ray.cluster_resources()
         prefers_gpu = shared.device == "auto" and shared.backend != "cpu"
         self.on_gpu = shared.device == "cuda" or (prefers_gpu and resources.get("GPU", 0) > 0)

@@ -12,6 +12,7 @@ from cdt_fast.config import RewardSource, TrainConfig
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.rollout import evaluate
 from cdt_fast.errors import CdtError
+from cdt_fast.interrupts import Interrupts
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder
 from cdt_fast.study.manifest import RESULT
@@ -27,7 +28,11 @@ class Order(NamedTuple):
 
 
 def run_job(
-    order: Order, threads: int, reporter: Reporter = SILENT, data: Dataset | None = None
+    order: Order,
+    threads: int,
+    reporter: Reporter = SILENT,
+    data: Dataset | None = None,
+    interrupts: Interrupts | None = None,
 ) -> str | None:
     """Train or resume the run, then evaluate its controls. Returns why it failed, if it did."""
     torch.set_num_threads(threads)  # sums are split by thread, so the count decides the last bits
@@ -36,8 +41,8 @@ def run_job(
         order.out.mkdir(parents=True, exist_ok=True)
         config = dataclasses.replace(order.config, out=order.out, resume=True)
         trainer = Trainer(config, reporter, data)
-        trainer.fit()
-        controls = _controls(trainer, order.target_returns)
+        trainer.fit(interrupts)
+        controls = _controls(trainer, order.target_returns, interrupts)
         times = {
             "seconds": time.monotonic() - started,
             "cpu_seconds": time.process_time() - cpu_started,
@@ -50,14 +55,17 @@ def run_job(
     return None
 
 
-def _controls(trainer: Trainer, targets: tuple[float, ...]) -> dict[str, Any]:
+def _controls(
+    trainer: Trainer, targets: tuple[float, ...], interrupts: Interrupts | None
+) -> dict[str, Any]:
     """The policy with other reward sources and targets, from its own evaluation's starts."""
     task, settings = trainer.plan.task, trainer.settings
     if task is None or not settings.eval_episodes:
         return {}
 
     def scores(source: str, target: float | None = None) -> dict[str, float | None]:
-        return evaluate(trainer.policy(source), task, settings.eval_episodes, settings.seed, target)
+        policy, check = trainer.policy(source), interrupts.check if interrupts else None
+        return evaluate(policy, task, settings.eval_episodes, settings.seed, target, check)
 
     is_dt = settings.variant == "dt"
     sources = ("true", "mean", "zero") if is_dt else typing.get_args(RewardSource)

@@ -4,6 +4,8 @@ Prints each kernel's resources as JSON. It is a script because a process that in
 cannot compile it.
 
     python -m tests.ops.compile_kernels CAPABILITY PRECISION [SETTINGS_AS_JSON]
+
+Beside a run's settings, the JSON may have `dims`, `kernels` and `tuning`.
 """
 
 import json
@@ -11,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -19,9 +22,8 @@ from triton.backends.compiler import GPUTarget
 from cdt_fast.actor import Actor
 from cdt_fast.algorithm import Learner
 from cdt_fast.config import Settings
-from cdt_fast.ops.fused import FusedOps
-from cdt_fast.ops.runtime import GPU_SHARDS, Runtime
-from cdt_fast.ops.triton import TritonKernels
+from cdt_fast.ops.runtime import choose_runtime
+from cdt_fast.ops.triton.layer.rule import Tuning
 from tests.helpers import architecture, random_batch
 
 
@@ -40,49 +42,66 @@ class AbsentGpu:
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
 
+    def get_active_torch_device(self):
+        return torch.device("cpu")
 
-class Compiler(TritonKernels):
-    def __init__(self, precision):
-        super().__init__(torch.device("cpu"), precision, GPU_SHARDS)
-        self.compiled = {}
 
-    def matmul(self, a, b, out=None, add=False):
-        return self.empty(len(a), b.shape[1]) if out is None else out
-
-    def launch(self, kernel, grid, *args, **options):
-        binary = kernel.warmup(*args, grid=grid, **self.launch_options | options)
-        self.compiled[binary.hash] = binary
+def spills_in_loops(sass):
+    """Accesses to local memory between a backward branch and its target."""
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)
+    code = {int(address, 16): text for address, text in listing}
+    branches = {at: re.search(r"\bBRA\b.*(0x[0-9a-f]+)", text) for at, text in code.items()}
+    loops = [(int(to[1], 16), at) for at, to in branches.items() if to]
+    spills = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
+    return sum(any(start <= at <= end for start, end in loops) for at in spills)
 
 
 def resources(binary):
+    tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    found = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", usage))
-    return {
-        "kernel": binary.name,
-        "registers": int(found["REG"]),
-        "spilled": int(found["STACK"]) + int(found["LOCAL"]),
-        "shared": binary.metadata.shared,
-        "atomics": bool(re.search(r"\b(atom|red)\.", binary.asm["ptx"])),
-    }
+
+        def dump(option):
+            path = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+            command = [tools.cuobjdump.path, option, file.name]
+            return subprocess.check_output(command, env=path, text=True)
+
+        found = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", dump("-res-usage")))
+        spilled = int(found["STACK"]) + int(found["LOCAL"])
+        return {
+            "kernel": binary.name,
+            "registers": int(found["REG"]),
+            "spilled": spilled,
+            "spills_in_loops": spilled and spills_in_loops(dump("-sass")),
+            "shared": binary.metadata.shared,
+            "atomics": bool(re.search(r"\b(atom|red)\.", binary.asm["ptx"])),
+        }
 
 
 def main(capability, precision, changes="{}"):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
-    changes = json.loads(changes)
+    changes, compiled = json.loads(changes), {}
     dims = changes.pop("dims", (17, 6))
-    settings, kernels, cpu = Settings(**changes), Compiler(precision), torch.device("cpu")
+    runtime = choose_runtime("cpu", "triton", precision, kernels=changes.pop("kernels", "auto"))
+    kernels = runtime.ops.kernels
+    kernels.tuning = Tuning(*changes.pop("tuning", kernels.tuning))
+
+    def launch(kernel, grid, *args, **options):
+        binary = kernel.warmup(*args, grid=grid, **kernels.launch_options | options)
+        compiled[binary.hash] = binary
+
+    def matmul(a, b, out=None, add=False):
+        return kernels.empty(len(a), b.shape[1]) if out is None else out
+
+    kernels.launch, kernels.matmul = launch, matmul
+    settings = Settings(**changes)
     size = architecture(settings, *dims, time_steps=1000)
-    learner = Learner(size, settings, FusedOps(kernels), cpu)
+    learner = Learner(size, settings, runtime.ops, runtime.device)
     batch = random_batch(size, settings.batch_size)
     learner.step(batch)
-    with torch.no_grad():
-        runtime = Runtime(cpu, "triton", precision, learner.ops)
-        Actor(size, learner.weights(), runtime).device_act(batch)
-    print(json.dumps([resources(binary) for binary in kernels.compiled.values()]))
+    Actor(size, learner.weights(), runtime).device_act(batch)
+    print(json.dumps([resources(binary) for binary in compiled.values()]))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,18 @@ import torch
 
 from cdt_fast.algorithm import Learner
 from cdt_fast.config import Settings
-from cdt_fast.ops.interface import Head, Ops, Weight
+from cdt_fast.ops.interface import OPS, Head, Weight
 from cdt_fast.ops.parity import Recorder, differences, distinct
-from cdt_fast.selfcheck import shake
-from tests.helpers import BACKENDS, FAST_BACKENDS, architecture, random_batch, runtime_for
+from cdt_fast.ops.runtime import triton_runtime
+from cdt_fast.selfcheck import shake, tolerance
+from tests.helpers import (
+    BACKENDS,
+    FAST_BACKENDS,
+    TRITON_DEVICE,
+    architecture,
+    random_batch,
+    runtime_for,
+)
 
 # Settings, then observations, actions and rows of the time table.
 SIZES = {
@@ -21,17 +29,24 @@ SIZES = {
     "no dropout": ({"batch_size": 4, "context": 10, "width": 64, "dropout": 0.0}, 11, 3, 12),
     "dt-r": ({"batch_size": 3, "context": 3, "width": 8, "variant": "dt-r"}, 3, 2, 5),
 }
-OPS = {name for name in vars(Ops) if not name.startswith("_")}
+LAYER_SIZES = {
+    "paper layers": ({"batch_size": 1, "layers": 3}, 17, 6, 30),
+    "quick layers": ({"batch_size": 2, "context": 10, "width": 64, "dropout": 0.0}, 11, 3, 12),
+    "longest": ({"batch_size": 2, "context": 21, "width": 32, "layers": 1}, 70, 33, 300),
+    "shortest": ({"batch_size": 1, "context": 1, "width": 16, "layers": 1}, 1, 1, 1),
+    "many sequences": ({"batch_size": 17, "context": 2, "width": 16, "layers": 1}, 3, 2, 3),
+}
+PARTS = {"embed", "attention", "mlp", "add_norm"}
 
 
 def poison(ops, monkeypatch):
     """Outputs start as NaN, so that one left unwritten cannot pass."""
     empty = ops.kernels.empty
-    monkeypatch.setattr(ops.kernels, "empty", lambda *shape: empty(*shape).fill_(torch.nan))
+    monkeypatch.setattr(ops.kernels, "empty", lambda *a, **k: empty(*a, **k).fill_(torch.nan))
 
 
-def check_every_op(runtime, size, monkeypatch, tolerance=1e-4):
-    changes, *dims = SIZES[size]
+def check_every_op(runtime, size, monkeypatch, exact=True):
+    changes, *dims = (SIZES | LAYER_SIZES)[size]
     settings = Settings(**{"layers": 2, "warmup_steps": 0, "learning_rate": 0.01, **changes})
     poison(runtime.ops, monkeypatch)
     recorder = Recorder(runtime.ops)
@@ -42,15 +57,17 @@ def check_every_op(runtime, size, monkeypatch, tolerance=1e-4):
         learner.step(random_batch(learner.size, settings.batch_size, device=runtime.device))
         for call in distinct(recorder.calls):
             errors = differences(call, runtime.ops)
-            assert max(errors.values()) < tolerance, (call.op, errors)
+            limit = 1e-4 if exact else tolerance(learner.size, runtime.precision, call.op)
+            assert max(errors.values()) < limit, (call.op, errors)
     unused = {"mean_reward"} if settings.variant != "cdt" else set()
-    assert {call.op for call in recorder.calls} == OPS - unused
+    unused |= PARTS if size in LAYER_SIZES else {"trunk"}
+    assert {call.op for call in recorder.calls} == set(OPS) - unused
 
 
-@pytest.mark.parametrize("backend", FAST_BACKENDS)
+@pytest.mark.parametrize("backend", FAST_BACKENDS[1:])
 @pytest.mark.parametrize("size", SIZES)
 def test_every_op_matches_its_twin(size, backend, monkeypatch):
-    if (size, backend) == ("many windows", "triton") and not torch.cuda.is_available():
+    if (size, backend) == ("many windows", "triton-parts") and not torch.cuda.is_available():
         monkeypatch.setitem(SIZES, size, (SIZES[size][0] | {"batch_size": 35}, *SIZES[size][1:]))
     check_every_op(runtime_for(backend, monkeypatch), size, monkeypatch)
 
@@ -59,12 +76,35 @@ def test_every_op_matches_its_twin(size, backend, monkeypatch):
 @pytest.mark.parametrize("size", ["paper", "long"])
 def test_the_larger_tiles_of_tf32_match_too(size, monkeypatch):
     """The interpreter does not round to TF32, so this checks the tiling exactly."""
-    runtime = runtime_for("triton", monkeypatch)
-    runtime.ops.kernels.dot_precision = "tf32"
-    check_every_op(runtime, size, monkeypatch, tolerance=1e-4 if runtime.interpreted else 2e-2)
+    runtime = triton_runtime(torch.device(TRITON_DEVICE), "tf32", "parts")
+    check_every_op(runtime, size, monkeypatch, exact=runtime.interpreted)
 
 
-@pytest.mark.parametrize("backend", FAST_BACKENDS[:2])
+@pytest.mark.triton
+@pytest.mark.parametrize("size", LAYER_SIZES)
+def test_whole_layers_match_their_twin(size, monkeypatch):
+    runtime = triton_runtime(torch.device(TRITON_DEVICE), "tf32", "layers")
+    check_every_op(runtime, size, monkeypatch, exact=runtime.interpreted)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("size", ["paper layers", "quick layers"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.gpu)])
+def test_whole_layers_match_in_16_bits(precision, size, monkeypatch):
+    """Both run the same code, and the interpreter is right in fp16 alone."""
+    runtime, types = triton_runtime(torch.device(TRITON_DEVICE), precision), set()
+    launch = runtime.ops.kernels.launch
+
+    def noting(kernel, grid, *args, **options):
+        types.update([options["qkv"].dtype] if "qkv" in options else [])
+        launch(kernel, grid, *args, **options)
+
+    monkeypatch.setattr(runtime.ops.kernels, "launch", noting)
+    check_every_op(runtime, size, monkeypatch, exact=False)
+    assert types == {torch.float16 if precision == "fp16" else torch.bfloat16}
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS[1:3])
 def test_more_shards_than_work_match_too(backend, monkeypatch):
     runtime = runtime_for(backend, monkeypatch)
     runtime.ops.shards = runtime.ops.kernels.shards = 11

@@ -1,4 +1,4 @@
-"""Token embedding, its LayerNorm and dropout, and the first block's LayerNorm.
+"""Token embedding, its LayerNorm and dropout, and the first block's LayerNorm if asked for.
 
 Each token's inputs go in their own columns of a row of features, with a 1 that selects its bias.
 One product with one matrix then embeds all kinds of token, already interleaved.
@@ -57,7 +57,8 @@ def embed_forward(
     tl.store(raw + index, x, mask=inside)
     x = layer_norm(x, inner, cols, WIDTH) * keep_factor(index, clock, site, THRESHOLD, GAIN)
     tl.store(stream + index, x, mask=inside)
-    tl.store(normed + index, layer_norm(x, norm, cols, WIDTH), mask=inside)
+    if normed is not None:
+        tl.store(normed + index, layer_norm(x, norm, cols, WIDTH), mask=inside)
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -65,7 +66,9 @@ def embed_backward(
     raw: tl.tensor, stream: tl.tensor, inner: tl.tensor, norm: tl.tensor,
     d_stream: tl.tensor, d_normed: tl.tensor, d_raw: tl.tensor,
     inner_sink: tl.tensor, norm_sink: tl.tensor, shard_stride: int, row_count: int,
+    action_rows: tl.tensor, d_actions: tl.tensor,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
+    KINDS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
     TURNS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = tl.arange(0, COLS)
@@ -78,20 +81,32 @@ def embed_backward(
         rows = (tile * ROWS + tl.arange(0, ROWS))[:, None]
         inside = (rows < row_count) & (cols[None, :] < WIDTH)
         index = rows * WIDTH + cols[None, :]
-        x, d_y = tl.load(stream + index, inside, 0.0), tl.load(d_normed + index, inside, 0.0)
-        d_y, gain_part, shift_part = layer_norm_backward(x, d_y, norm, cols, WIDTH)
-        d_gain += gain_part
-        d_shift += shift_part
-        d_y += tl.load(d_stream + index, inside, 0.0)
+        d_y = tl.load(d_stream + index, inside, 0.0)
+        if d_normed is not None:
+            x, d_x = tl.load(stream + index, inside, 0.0), tl.load(d_normed + index, inside, 0.0)
+            d_x, gain_part, shift_part = layer_norm_backward(x, d_x, norm, cols, WIDTH)
+            d_gain += gain_part
+            d_shift += shift_part
+            d_y += d_x
         d_y *= keep_factor(index, clock, site, THRESHOLD, GAIN)
         x = tl.load(raw + index, inside, 0.0)
         d_y, gain_part, shift_part = layer_norm_backward(x, d_y, inner, cols, WIDTH)
         d_inner_gain += gain_part
         d_inner_shift += shift_part
         tl.store(d_raw + index, d_y, mask=inside)
+        if d_actions is not None:
+            is_action = (rows < row_count) & (rows % KINDS == KINDS - 1)
+            for start in range(0, ACT, 16):
+                motors = (start + tl.arange(0, 16))[None, :]
+                known = (motors < ACT) & (cols[:, None] < WIDTH)
+                weights = tl.load(action_rows + motors * WIDTH + cols[:, None], known, 0.0)
+                pulls = tl.dot(d_y, weights, input_precision=PRECISION)
+                cells = d_actions + rows // KINDS * ACT + motors
+                tl.store(cells, pulls, is_action & (motors < ACT))
     if norm_sink is not None:
         store_shard(norm_sink, shard_stride, cols, d_gain, WIDTH)
         store_shard(norm_sink + WIDTH, shard_stride, cols, d_shift, WIDTH)
+    if inner_sink is not None:
         store_shard(inner_sink, shard_stride, cols, d_inner_gain, WIDTH)
         store_shard(inner_sink + WIDTH, shard_stride, cols, d_inner_shift, WIDTH)
 
@@ -139,19 +154,19 @@ class EmbedKernels(Launcher):
         batch: Batch,
         actions: tuple[Tensor, ...],
         weights: Embedding,
-        norm: Weight,
+        norm: Weight | None,
         dropout: Dropout,
         out: Embedded,
-        normed: Tensor,
+        normed: Tensor | None,
     ) -> None:
         rows, features = out.features.shape
         windows, steps, action_dim = batch.actions.shape
-        tiles, sizes = self.row_tiles(rows, normed.shape[2], min_rows=16)
+        tiles, sizes = self.row_tiles(rows, out.raw.shape[2], min_rows=16)
         self.launch(
             embed_forward, (tiles,),
             batch.returns_to_go, batch.observations, actions[0],
             actions[1] if len(actions) == 2 else None, batch.first_steps,
-            weights.inputs.value, weights.time.value, weights.norm.value, norm.value,
+            weights.inputs.value, weights.time.value, weights.norm.value, norm and norm.value,
             *out, normed, rows, windows, steps, len(weights.time.value),
             **dropout_args(dropout), KINDS=tokens_per_step(batch, weights),
             OBS=batch.observations.shape[2], ACT=action_dim, FEATURES=features,
@@ -162,19 +177,23 @@ class EmbedKernels(Launcher):
         self,
         saved: Embedded,
         inner: Weight,
-        norm: Weight,
+        norm: Weight | None,
         dropout: Dropout,
         d_stream: Tensor,
-        d_normed: Tensor,
+        d_normed: Tensor | None,
         d_raw: Tensor,
+        action_rows: Tensor | None = None,
+        d_actions: Tensor | None = None,
     ) -> None:
         rows = len(saved.features)
         tiles, sizes = self.row_tiles(rows, d_raw.shape[2])
+        _, steps, action_dim = (0, d_raw.shape[1], 0) if d_actions is None else d_actions.shape
         self.launch(
             embed_backward, (self.shards,),
-            saved.raw, saved.stream, inner.value, norm.value, d_stream, d_normed, d_raw,
-            inner.sink, norm.sink, shard_stride(norm), rows,
-            **dropout_args(dropout), TURNS=self.turns(tiles), **sizes,
+            saved.raw, saved.stream, inner.value, norm and norm.value, d_stream, d_normed, d_raw,
+            inner.sink, norm and norm.sink, shard_stride(inner), rows, action_rows, d_actions,
+            **dropout_args(dropout), KINDS=d_raw.shape[1] // steps, ACT=action_dim,
+            PRECISION=self.dot_precision, TURNS=self.turns(tiles), **sizes,
         )  # fmt: skip
 
     def time_backward(self, batch: Batch, d_raw: Tensor, d_time: Tensor) -> None:

@@ -10,6 +10,8 @@ from cdt_fast.ops.interface import Dropout, Weight
 
 TILE = 4096  # elements that a row-wise program holds at once: 16 for each thread
 WARPS = 8
+# fp16 is for tests: Triton's interpreter is right in it, and silently wrong in bf16.
+SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def block(size: int) -> int:
@@ -33,14 +35,15 @@ def shard_stride(weight: Weight) -> int:
 
 class Launcher:
     def __init__(self, device: torch.device, precision: str, shards: int) -> None:
-        self.device = device
-        self.dot_precision = "tf32" if precision == "tf32" else "ieee"
-        self.shards = shards
+        self.device, self.shards = device, shards
+        self.operand_type = SIXTEEN_BITS.get(precision, torch.float32)
+        # Of float32 operands. The embedding's stay float32 in the 16-bit precisions too.
+        self.dot_precision = "ieee" if precision == "fp32" else "tf32"
         # Loops are a few turns long, so pipelining them would only cost shared memory.
-        self.launch_options = {"num_warps": WARPS, "num_stages": 1}
+        self.launch_options = {"num_warps": WARPS, "num_stages": 1, "enable_fp_fusion": True}
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
         return out.addmm_(a, b) if add and out is not None else torch.mm(a, b, out=out)

@@ -16,10 +16,11 @@ CLIP_EPSILON = tl.constexpr(interface.CLIP_EPSILON)
 
 @triton.jit
 def gradient_squares(
-    grads: tl.tensor, shards: tl.tensor, squares: tl.tensor, size: int, vector_size: int,
-    VECTOR_TILES: tl.constexpr, SHARDS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    grads: tl.tensor, shards: tl.tensor, splits: tl.tensor, squares: tl.tensor,
+    size: int, vector_size: int, VECTOR_TILES: tl.constexpr, SHARDS: tl.constexpr,
+    SPLITS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each tile's sum of squares. The first tiles also add the vectors' shards into `grads`."""
+    """Each tile's sum of squares. On the way it adds shards and splits up, into `grads`."""
     tile = tl.program_id(0)
     if tile < VECTOR_TILES:
         cols = tile * COLS + tl.arange(0, COLS)
@@ -30,7 +31,15 @@ def gradient_squares(
         tl.store(squares + tile, tl.sum(summed * summed, 0))
     else:
         index = vector_size + (tile - VECTOR_TILES) * ROWS * COLS + tl.arange(0, ROWS * COLS)
-        grad = tl.load(grads + index, mask=index < size, other=0.0)
+        if splits is None:
+            grad = tl.load(grads + index, mask=index < size, other=0.0)
+        else:
+            grad = tl.zeros([ROWS * COLS], tl.float32)
+            cells = splits + (index - vector_size)
+            for _ in tl.static_range(SPLITS):
+                grad += tl.load(cells, mask=index < size, other=0.0)
+                cells += size - vector_size
+            tl.store(grads + index, grad, mask=index < size)
         tl.store(squares + tile, tl.sum(grad * grad, 0))
 
 
@@ -106,8 +115,9 @@ class OptimizerKernels(Launcher):
         squares = self.empty(vector_tiles + triton.cdiv(size - vector_size, TILE))
         self.launch(
             gradient_squares, (len(squares),),
-            state.grads, state.shards, squares, size, vector_size,
-            VECTOR_TILES=vector_tiles, SHARDS=self.shards, ROWS=rows, COLS=TILE // rows,
+            state.grads, state.shards, state.splits if len(state.splits) else None, squares,
+            size, vector_size, VECTOR_TILES=vector_tiles, SHARDS=self.shards,
+            SPLITS=len(state.splits), ROWS=rows, COLS=TILE // rows,
         )  # fmt: skip
         self.launch(
             adamw, (triton.cdiv(size, TILE),),

@@ -1,0 +1,149 @@
+"""The gradients of a trunk's weights, in one launch.
+
+The tokens are cut into a few splits. A program sums one split, in order, into a tile that it alone
+writes, and the optimiser adds the splits. So there are no atomics, and a result repeats exactly.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from cdt_fast.ops.triton.layer.tiles import (
+    DELTAS,
+    DOWN,
+    HIDDEN,
+    INPUTS,
+    MIXED,
+    NORM_SUMS,
+    NORMED_1,
+    NORMED_2,
+    OUT,
+    TILES,
+    UP,
+    K,
+    pick,
+    row_stride,
+)
+
+
+class Sinks(NamedTuple):
+    """Each is [splits, ...], with one stride between splits."""
+
+    tiles: tuple[Any, ...]  # twelve for each block
+    biases: tuple[Any, ...]  # of each tile's outputs; any tensor where a tile has none
+    norms: tuple[Any, ...]  # two for each block, then the last
+    inputs: Any
+    time: Any
+
+
+@triton.jit
+def _share(COUNT: tl.constexpr, SHARE: tl.constexpr, at: int, CHUNK: tl.constexpr) -> tl.tuple:
+    """The next CHUNK of this split's rows, and which of them exist; both [CHUNK, 1]."""
+    rows = (tl.program_id(0) * SHARE + at + tl.arange(0, CHUNK))[:, None]
+    return rows, rows < COUNT
+
+
+@triton.jit
+def _tile_gradient(
+    inputs: tl.tensor, deltas: tl.tensor, sinks: Sinks, split: tl.tensor, index: tl.tensor,
+    ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, cols = index % TILES, tl.arange(0, W)
+    source = tl.where(tile < OUT, NORMED_1, tl.where(tile < UP, MIXED, NORMED_2))
+    source = tl.where(tile < DOWN, source, HIDDEN + tile - DOWN)
+    start = (index // TILES).to(tl.int64) * ROWS + tl.program_id(0) * SHARE
+    inputs += (start * INPUTS + source) * W
+    deltas += (start * DELTAS + tl.minimum(tile, DOWN)) * W
+    chunk = tl.arange(0, CHUNK)[:, None]
+
+    # The bias is a weight on an input of 1, so tensor cores sum its gradient too.
+    ones = tl.full([CHUNK, 16], 1, tl.float32).to(deltas.dtype.element_ty)
+    d_bias = tl.zeros([W, 16], tl.float32)
+    d_tile = tl.zeros([W, W], tl.float32)
+    for at in range(0, SHARE, CHUNK):
+        _, exists = _share(ROWS, SHARE, at, CHUNK)
+        left = tl.trans(tl.load(deltas + chunk * (DELTAS * W) + cols[None, :], exists, 0.0))
+        right = tl.load(inputs + chunk * (INPUTS * W) + cols[None, :], exists, 0.0)
+        d_tile = tl.dot(left, right, d_tile, input_precision=PRECISION)
+        d_bias = tl.dot(left, ones, d_bias, input_precision=PRECISION)
+        deltas += CHUNK * DELTAS * W
+        inputs += CHUNK * INPUTS * W
+
+    cells = cols[:, None] * row_stride(tile, W) + cols[None, :]
+    tl.store(pick(sinks.tiles, index) + split + cells, d_tile)
+    if (tile != K) & (tile <= DOWN):
+        tl.store(pick(sinks.biases, index) + split + cols, tl.sum(d_bias, 1) / 16)
+
+
+@triton.jit
+def _embedding_gradient(
+    features: tl.tensor, first_steps: tl.tensor, d_raw: tl.tensor, sink: tl.tensor,
+    index: tl.tensor, windows: int, COUNT: tl.constexpr, TOKENS: tl.constexpr, KINDS: tl.constexpr,
+    ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr, SIDE: tl.constexpr,
+    CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """SIDE of a table's COUNT rows. With no `features`, a token's input is its time, one-hot."""
+    own, cols = index * SIDE + tl.arange(0, SIDE), tl.arange(0, W)[None, :]
+    d_table = tl.zeros([SIDE, W], tl.float32)
+    for at in range(0, SHARE, CHUNK):
+        rows, exists = _share(ROWS, SHARE, at, CHUNK)
+        if features is None:
+            when = tl.load(first_steps + rows // TOKENS % windows) + rows % TOKENS // KINDS
+            left = tl.where(tl.minimum(when, COUNT - 1) == own[None, :], 1.0, 0.0)
+        else:
+            known = exists & (own[None, :] < COUNT)
+            left = tl.load(features + rows * COUNT + own[None, :], known, 0.0)
+        right = tl.load(d_raw + rows * W + cols, exists, 0.0)
+        d_table = tl.dot(tl.trans(left), right, d_table, input_precision=PRECISION)
+    tl.store(sink + own[:, None] * W + cols, d_table, own[:, None] < COUNT)
+
+
+@triton.jit
+def _norm_gradient(
+    norm_sums: tl.tensor, sinks: Sinks, split: tl.tensor, index: tl.tensor,
+    SEQUENCES: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    layer = tl.minimum(index // 2, len(sinks.norms) // 2 - 1)
+    cols = tl.arange(0, 2 * W)
+    norm_sums += (layer * SEQUENCES * NORM_SUMS + 2 * (index - 2 * layer)) * W
+    sums = tl.zeros([16, 2 * W], tl.float32)
+    for at in range(0, SHARE, 16):
+        rows, exists = _share(SEQUENCES, SHARE, at, 16)
+        sums += tl.load(norm_sums + rows * (NORM_SUMS * W) + cols[None, :], exists, 0.0)
+    tl.store(pick(sinks.norms, index) + split + cols, tl.sum(sums, 0))
+
+
+@triton.jit
+def weight_gradients(
+    inputs: tl.tensor, deltas: tl.tensor, norm_sums: tl.tensor,
+    features: tl.tensor, first_steps: tl.tensor, d_raw: tl.tensor,
+    sinks: Sinks, split_stride: int, windows: int,
+    SEQUENCES: tl.constexpr, TOKENS: tl.constexpr, KINDS: tl.constexpr,
+    FEATURES: tl.constexpr, TIMES: tl.constexpr, SPLITS: tl.constexpr,
+    W: tl.constexpr, FEATURE_SIDE: tl.constexpr, TIME_SIDE: tl.constexpr, CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (splits, parts): the blocks' tiles, the embedding's two tables, the norms."""
+    ROWS: tl.constexpr = SEQUENCES * TOKENS
+    SHARE: tl.constexpr = (ROWS + SPLITS * CHUNK - 1) // (SPLITS * CHUNK) * CHUNK
+    AT_FEATURES: tl.constexpr = len(sinks.tiles)
+    AT_TIMES: tl.constexpr = AT_FEATURES + (FEATURES + FEATURE_SIDE - 1) // FEATURE_SIDE
+    AT_NORMS: tl.constexpr = AT_TIMES + (TIMES + TIME_SIDE - 1) // TIME_SIDE
+    split, part = tl.program_id(0).to(tl.int64) * split_stride, tl.program_id(1)
+    if part < AT_FEATURES:
+        _tile_gradient(inputs, deltas, sinks, split, part, ROWS, SHARE, W, CHUNK, PRECISION)
+    elif part < AT_TIMES:
+        _embedding_gradient(
+            features, first_steps, d_raw, sinks.inputs + split, part - AT_FEATURES, windows,
+            FEATURES, TOKENS, KINDS, ROWS, SHARE, W, FEATURE_SIDE, 32, PRECISION,
+        )  # fmt: skip
+    elif part < AT_NORMS:
+        _embedding_gradient(
+            None, first_steps, d_raw, sinks.time + split, part - AT_TIMES, windows,
+            TIMES, TOKENS, KINDS, ROWS, SHARE, W, TIME_SIDE, 32, PRECISION,
+        )  # fmt: skip
+    else:
+        EACH: tl.constexpr = (SEQUENCES + SPLITS * 16 - 1) // (SPLITS * 16) * 16
+        _norm_gradient(norm_sums, sinks, split, part - AT_NORMS, SEQUENCES, EACH, W)
