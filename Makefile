@@ -26,14 +26,14 @@ lint: $(INSTALLED)
 	$(VENV)/mypy
 
 bench: $(INSTALLED)
-	$(VENV)/python -m bench.report --device cpu $(ARGS)
+	$(VENV)/python -m bench.report $(ARGS)
 
 # A GPU server often has its own stack and no network, so $(PYTHON) is used if it has all this.
 GPU_NEEDS := torch, triton, pybind11, setuptools, h5py, safetensors, matplotlib, pytest_benchmark
+BUILT = cdt_fast/_C$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 gpu-report:
 	@set -e; python=$(PYTHON); \
-	if $$python -c 'import $(GPU_NEEDS)' 2>/dev/null; then $$python setup.py build_ext --inplace; \
+	if $$python -c 'import $(GPU_NEEDS)' 2>/dev/null; then \
+	  [ -z "$$(find $(SOURCES) -newer $(BUILT) 2>&1)" ] || $$python setup.py build_ext --inplace; \
 	else $(MAKE) install; python=$(VENV)/python; fi; \
-	$$python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no CUDA GPU.")'; \
-	$$python -m pytest -m 'gpu or triton' --ignore tests/ops/test_compile.py; \
-	$$python -m bench.report --device gpu $(ARGS)
+	$$python -m bench.gpu_report $(ARGS)

@@ -5,20 +5,64 @@ import functools
 import importlib.util
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from cdt_fast import graph
 from cdt_fast.config import PRESETS
 from cdt_fast.data.store import Chunk, open_store
 from cdt_fast.data.writer import write_store
 from cdt_fast.engine import Engine
 from cdt_fast.model import Architecture
-from cdt_fast.ops.runtime import choose_runtime
+from cdt_fast.ops.runtime import choose_runtime, triton_runtime
 from cdt_fast.units import fit_units
 
 OBSERVATIONS, ACTIONS = 17, 6  # Walker2d's and HalfCheetah's
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+TINY = {"batch_size": 1, "context": 2, "width": 16, "layers": 1}
+
+
+class Rig(NamedTuple):
+    """Where a case runs. A rehearsal runs a GPU's cases in Triton's interpreter, at a tiny size."""
+
+    device: torch.device
+    rehearsal: bool = False
+
+    def settings(self, preset="paper", **changes):
+        return settings(preset, **changes | (TINY if self.rehearsal else {}))
+
+    def architecture(self, s):
+        shape = s.context, s.width, s.layers, s.heads
+        return Architecture(OBSERVATIONS, ACTIONS, *shape, 4 if self.rehearsal else 1000)
+
+    def data(self):
+        return dataset(100_000 if self.rehearsal else 1_000_000)
+
+    def runtime(self, backend="auto", precision="auto", matmul="auto", kernels="auto"):
+        if self.rehearsal and backend == "auto":
+            stand_in = {"auto": "tf32", "bf16": "fp16"}.get(precision, precision)
+            return triton_runtime(self.device, stand_in, kernels)
+        if self.device.type == "cuda":
+            need_gpu()
+        return choose_runtime(str(self.device), backend, precision, matmul, kernels)
+
+    def engine(self, s, runtime):
+        data = self.data()
+        with runtime.active():
+            return Engine(data, fit_units(data, None).scaling, self.architecture(s), s, runtime)
+
+    def replayed(self, runtime, function):
+        """As a graph on a GPU, so that its kernels are timed and not their launches."""
+        if self.device.type != "cuda":
+            return within(runtime, function)
+        with runtime.active():
+            replay = graph.capture(function, self.device)
+        return lambda keep=function: replay()  # the function holds the graph's tensors
+
+
+CPU, GPU = Rig(torch.device("cpu")), Rig(torch.device("cuda", 0))
+REHEARSAL = Rig(torch.device("cpu"), rehearsal=True)
 
 
 class UnavailableError(Exception):
@@ -71,15 +115,6 @@ def settings(preset="paper", **changes):
     return dataclasses.replace(PRESETS[preset], **changes)
 
 
-def architecture(s):
-    return Architecture(OBSERVATIONS, ACTIONS, s.context, s.width, s.layers, s.heads, 1000)
-
-
-def engine(s, runtime):
-    with runtime.active():
-        return Engine(dataset(), fit_units(dataset(), None).scaling, architecture(s), s, runtime)
-
-
 def within(runtime, function):
     """`function` under the runtime's device and precision, as the trainer calls its step."""
 
@@ -88,9 +123,3 @@ def within(runtime, function):
             function()
 
     return call
-
-
-def runtime_on(device, backend="auto", precision="auto", matmul="auto"):
-    if device == GPU:
-        need_gpu()
-    return choose_runtime(str(device), backend, precision, matmul)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.common import CPU, dataset, engine, runtime_on, settings, store_folder
+from bench.common import CPU, dataset, settings, store_folder
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.data.store import open_store
 from cdt_fast.units import fit_units
@@ -29,7 +29,7 @@ def sampler(store):
 
 
 def training():
-    source, figures = engine(settings("quick", dropout=0.1), runtime_on(CPU)), {}
+    source, figures = CPU.engine(settings("quick", dropout=0.1), CPU.runtime()), {}
     for step in range(1, 1_001):
         source.step()
         if step in (100, 1_000):

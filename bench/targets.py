@@ -2,7 +2,7 @@
 
 PAPER, DEFAULT = "paper step", "+ the chosen matrix library (default)"
 BEST_RATES = ["its arithmetic at mm's best rate", "its arithmetic at oneDNN's best rate"]
-GPU_DEFAULT = ["+ CUDA sampler (default)", "+ one CUDA graph"]
+COMPILER, COMPILED = "paper step, against the compiler", "plain, torch.compile and a CUDA graph"
 
 # A group, then: the fastest of these cases, over the fastest of those, should be at least so much.
 # A number stands for a case of that many seconds.
@@ -25,21 +25,23 @@ TARGETS = {
         "evaluation": ("100 episodes of 40 steps", ["plain loop"], ["side by side"], 3),
     },
     "gpu": {
-        "steps in a millisecond": (PAPER, [1e-3], GPU_DEFAULT, 1),
-        "against plain eager": (PAPER, ["plain eager"], GPU_DEFAULT, 8),
-        "against compile": (PAPER, ["plain, torch.compile and a CUDA graph"], GPU_DEFAULT, 2),
+        "steps in half a millisecond": (PAPER, [5e-4], ["default"], 1),
+        "against plain eager": (PAPER, ["plain eager"], ["default"], 8),
+        "whole layers against parts": (PAPER, ["by parts"], ["default"], 1),
+        "against compile": (COMPILER, [COMPILED], ["default"], 4),
+        "a sweep's steps in 1/5,000 s": ("a sweep's step", [2e-4], ["4 at once"], 1),
     },
 }
 
 
 def _fastest(rows, cases):
-    times = [case if isinstance(case, float) else rows[case].get("seconds") for case in cases]
+    times = [x if isinstance(x, float) else rows.get(x, {}).get("seconds") for x in cases]
     return min(filter(None, times), default=None)
 
 
-def check_targets(device, groups):
+def check_targets(kind, groups):
     verdicts = {}
-    for name, (group, slow, fast, goal) in TARGETS[device].items():
+    for name, (group, slow, fast, goal) in TARGETS.get(kind, {}).items():
         if group in groups:
             slow, fast = _fastest(groups[group], slow), _fastest(groups[group], fast)
             if slow and fast:

@@ -29,7 +29,9 @@ def calls_per_round(function):
 
 
 def alternate(functions, rounds):
-    """The median, fastest and slowest round of each, in seconds a call."""
+    """The median, fastest and slowest round of each, in seconds a call; or else one call."""
+    if not rounds:
+        return {name: _spread([seconds_per_call(x, 1)]) for name, x in functions.items()}
     warm = {name: calls_per_round(function) for name, function in functions.items()}
     if any(seconds > SLOW_SECONDS for _, seconds in warm.values()):
         rounds = min(rounds, 3)
@@ -37,7 +39,8 @@ def alternate(functions, rounds):
     for _ in range(rounds):
         for name, function in functions.items():
             times[name].append(seconds_per_call(function, warm[name][0]))
-    return {
-        name: {"seconds": statistics.median(x), "fastest": min(x), "slowest": max(x)}
-        for name, x in times.items()
-    }
+    return {name: _spread(x) for name, x in times.items()}
+
+
+def _spread(times):
+    return {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}

@@ -5,5 +5,5 @@ from bench.common import CPU, GPU
 
 GROUPS = {
     "cpu": sampler.GROUPS | step.CPU_GROUPS | ops.groups(CPU) | acting.groups(CPU),
-    "gpu": step.GPU_GROUPS | ops.groups(GPU) | acting.groups(GPU),
+    "gpu": step.gpu_groups(GPU) | ops.groups(GPU) | acting.groups(GPU),
 }

@@ -10,11 +10,7 @@ from bench.common import (
     ACTIONS,
     CPU,
     OBSERVATIONS,
-    architecture,
-    dataset,
     need,
-    runtime_on,
-    settings,
     within,
 )
 from bench.plain import PlainPolicy
@@ -30,56 +26,60 @@ EPISODES = 100
 TASK = dataclasses.replace(PAPER_TASKS["halfcheetah"], horizon=40)
 
 
-def _ours(device):
-    runtime, size = runtime_on(device), architecture(settings())
-    weights = Learner(size, settings(), runtime.ops, device).weights()
-    scaling = fit_units(dataset(), None).scaling
+def _task(rig):
+    return (dataclasses.replace(TASK, horizon=2), 1) if rig.rehearsal else (TASK, EPISODES)
+
+
+def _ours(rig):
+    runtime, size = rig.runtime(), rig.architecture(rig.settings())
+    weights = Learner(size, rig.settings(), runtime.ops, rig.device).weights()
+    scaling = fit_units(rig.data(), None).scaling
     return Policy(PolicyFile("cdt", None, 10.0, size, scaling, weights), runtime)
 
 
-def _plain(device):
-    runtime_on(device)
-    return PlainPolicy(settings(), OBSERVATIONS, ACTIONS, device)
+def _plain(rig):
+    rig.runtime()
+    return PlainPolicy(rig.settings(), OBSERVATIONS, ACTIONS, rig.device)
 
 
-def _act(make, device):
-    policy, observation = make(device), np.random.default_rng(0).normal(size=OBSERVATIONS)
-    for _ in range(settings().context):
+def _act(make, rig):
+    policy, observation = make(rig), np.random.default_rng(0).normal(size=OBSERVATIONS)
+    for _ in range(rig.settings().context):
         policy.act(observation)
     return lambda: policy.act(observation)
 
 
-def _plain_evaluation(device):
+def _plain_evaluation(rig):
     need("mujoco")
     import gymnasium
 
-    policy = _plain(device)
+    policy, (task, episodes) = _plain(rig), _task(rig)
     with old_versions_allowed():
-        env = gymnasium.make(TASK.env_id, max_episode_steps=TASK.horizon)
+        env = gymnasium.make(task.env_id, max_episode_steps=task.horizon)
 
     def run():
-        for seed in range(EPISODES):
+        for seed in range(episodes):
             observation, done = env.reset(seed=seed)[0], False
             policy.reset()
             while not done:
                 observation, _, terminated, truncated, _ = env.step(policy.act(observation))
                 done = terminated or truncated
 
-    return within(runtime_on(device), run)
+    return within(rig.runtime(), run)
 
 
-def _our_evaluation(device):
-    need("envpool")
-    return partial(evaluate, _ours(device), TASK, EPISODES, seed=0)
+def _our_evaluation(rig):
+    need("mujoco")
+    return partial(evaluate, _ours(rig), *_task(rig), seed=0)
 
 
-def groups(device):
-    act = {"plain eager": partial(_act, _plain, device)}
-    act |= {"d3rlpy, policy alone": peer.act} if device == CPU else {}
+def groups(rig):
+    act = {"plain eager": partial(_act, _plain, rig)}
+    act |= {"d3rlpy, policy alone": peer.act} if rig == CPU else {}
     return {
-        "one action": act | {"Policy.act": partial(_act, _ours, device)},
+        "one action": act | {"Policy.act": partial(_act, _ours, rig)},
         f"{EPISODES} episodes of {TASK.horizon} steps": {
-            "plain loop": partial(_plain_evaluation, device),
-            "side by side": partial(_our_evaluation, device),
+            "plain loop": partial(_plain_evaluation, rig),
+            "side by side": partial(_our_evaluation, rig),
         },
     }

@@ -1,7 +1,6 @@
 """Each fast op beside its plain twin, forward and backward, as a paper-size step first calls it.
 
-Attention and the MLP include their matrix products. On a GPU both twins replay as graphs, so that
-the kernels are timed and not their launches.
+Attention, the MLP and the trunk include their matrix products.
 """
 
 import functools
@@ -9,26 +8,30 @@ from functools import partial
 
 import torch
 
-from bench.common import GPU, engine, runtime_on, settings, within
-from cdt_fast import graph
+from bench.common import CPU
 from cdt_fast.algorithm import Learner
-from cdt_fast.ops.interface import Ops, Weight
+from cdt_fast.ops.interface import OPS, Weight
 from cdt_fast.ops.parity import Recorder, prepared
 
 
 @functools.cache
-def _first_calls(device):
-    runtime = runtime_on(device)
-    source, recorder = engine(settings(), runtime), Recorder(runtime.ops)
-    with runtime.active():
-        source.step()
-        Learner(source.learner.size, settings(), recorder, device).step(source.feed.batch)
-    return {call.op: call for call in reversed(recorder.calls)}
+def _first_calls(rig):
+    calls = []
+    for kernels in ("auto",) if rig == CPU else ("layers", "parts"):
+        runtime = rig.runtime(kernels=kernels)
+        source, recorder = rig.engine(rig.settings(), runtime), Recorder(runtime.ops)
+        with runtime.active():
+            source.step()
+            Learner(source.learner.size, rig.settings(), recorder, rig.device).step(
+                source.feed.batch
+            )
+        calls += recorder.calls
+    return {call.op: call for call in reversed(calls)}
 
 
-def _op(name, device, backend):
-    runtime = runtime_on(device, backend)
-    args, leaves = prepared(_first_calls(device)[name], runtime.ops)
+def _op(name, rig, backend):
+    runtime = rig.runtime(backend)
+    args, leaves = prepared(_first_calls(rig)[name], runtime.ops)
     function, pulls = getattr(runtime.ops, name), []
     inputs = [leaf.value if isinstance(leaf, Weight) else leaf for leaf in leaves]
     inputs = [x for x in inputs if x.requires_grad]
@@ -44,19 +47,15 @@ def _op(name, device, backend):
             pulls[:] = pulls or [torch.randn_like(y) for y in outputs]
             torch.autograd.grad(outputs, inputs, pulls, allow_unused=True)
 
-    if device != GPU:
-        return call
-    with runtime.active():
-        replay = graph.capture(call)
-    return within(runtime, lambda keep=call: replay())  # `call` holds the graph's tensors
+    return rig.replayed(runtime, call)
 
 
-def groups(device):
+def groups(rig):
     return {
         f"op {name}": {
-            "plain": partial(_op, name, device, "reference"),
-            "fused": partial(_op, name, device, "auto"),
+            "plain": partial(_op, name, rig, "reference"),
+            "fused": partial(_op, name, rig, "auto"),
         }
-        for name in vars(Ops)
-        if not name.startswith("_")
+        for name in OPS
+        if (name, rig) != ("trunk", CPU)  # there it is the other ops in turn
     }

@@ -7,43 +7,42 @@ from unittest import mock
 import torch
 
 from bench import peer
-from bench.common import (
-    CPU,
-    GPU,
-    UnavailableError,
-    dataset,
-    engine,
-    need_gpu,
-    runtime_on,
-    settings,
-    within,
-)
+from bench.common import CPU, UnavailableError, within
 from bench.plain import PlainTrainer
-from cdt_fast import _C, graph
+from cdt_fast import _C
 from cdt_fast.ops.matmul import has_bf16, libraries
 
 PAPER_GFLOP = 34.5  # the matrix products that a paper-size CDT step needs
 SQUARE = 1024
 
 
-def plain(preset, device, compiled=False):
-    runtime = runtime_on(device, "reference")
-    trainer = PlainTrainer(dataset(), settings(preset), device, compiled)
-    if not compiled:
-        return within(runtime, trainer.step)
-    with runtime.active():
-        replay = graph.capture(trainer.step)
-    return within(runtime, lambda keep=trainer: replay())  # the trainer holds the graph's tensors
+def plain(preset, rig):
+    return within(rig.runtime(), PlainTrainer(rig.data(), rig.settings(preset), rig.device).step)
 
 
-def ours(preset, device, backend="auto", precision="auto", matmul="auto", **changes):
-    runtime = runtime_on(device, backend, precision, matmul)
-    return within(runtime, engine(settings(preset, **changes), runtime).step)
+def compiled(rig):
+    runtime = rig.runtime()
+    trainer = PlainTrainer(rig.data(), rig.settings(), rig.device, compiled=True)
+
+    def step():
+        # Inductor reads the older of PyTorch's two switches for TF32, and raises if they disagree.
+        torch.set_float32_matmul_precision("high")
+        try:
+            trainer.step()
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    return rig.replayed(runtime, step)
+
+
+def ours(preset, rig, backend="auto", precision="auto", matmul="auto", kernels="auto", **changes):
+    runtime = rig.runtime(backend, precision, matmul, kernels)
+    return rig.engine(rig.settings(preset, **changes), runtime).step
 
 
 def untaped(preset="paper", simd=""):
     with mock.patch.dict(os.environ, CDT_FAST_SIMD=simd):
-        return partial(engine(settings(preset), runtime_on(CPU, matmul="mm")).step, replay=False)
+        return partial(ours(preset, CPU, matmul="mm"), replay=False)
 
 
 def with_library(name):
@@ -67,17 +66,18 @@ def matrix_rate(library):
     return lambda: [product().shape for _ in range(round(PAPER_GFLOP * 1e9 / (2 * SQUARE**3)))]
 
 
-def streamed(replay):
-    runtime = runtime_on(GPU)
+def streamed(rig, kernels, replay):
     with mock.patch.object(_C, "HAS_CUDA", False):
-        return within(runtime, partial(engine(settings(), runtime).step, replay))
+        return partial(ours("paper", rig, kernels=kernels), replay)
 
 
-def resident(precision="auto"):
-    need_gpu()
-    if not _C.HAS_CUDA:
-        raise UnavailableError("needs cdt_fast built with nvcc")
-    return ours("paper", GPU, precision=precision)
+def tuned(rig, precision, **changes):
+    runtime, s = rig.runtime(precision=precision), rig.settings()
+    kernels = runtime.ops.kernels
+    kernels.tuning = kernels.tuning._replace(**changes)
+    if need := kernels.obstacle(rig.architecture(s).trunk):
+        raise UnavailableError(f"needs {need}")
+    return rig.engine(s, runtime).step
 
 
 CPU_GROUPS = {
@@ -105,14 +105,42 @@ CPU_GROUPS = {
     },
 }
 
-GPU_GROUPS = {
-    "paper step": {
-        "plain eager": partial(plain, "paper", GPU),
-        "plain, torch.compile and a CUDA graph": partial(plain, "paper", GPU, compiled=True),
-        "only the tokens that are read (reference)": partial(ours, "paper", GPU, "reference"),
-        "+ fused Triton ops": partial(streamed, replay=False),
-        "+ one CUDA graph": partial(streamed, replay=True),
-        "+ CUDA sampler (default)": resident,
-        "default, fp32": partial(resident, "fp32"),
+
+def gpu_groups(rig):
+    default = partial(ours, "paper", rig)
+    tunings = {
+        "default": {},
+        "4 warps": {"warps": 4},
+        "3 stages": {"stages": 3},
+        "chunks of 16": {"chunk": 16},
     }
-}
+    return {
+        "paper step": {
+            "default": default,
+            "plain eager": partial(plain, "paper", rig),
+            "by parts": partial(default, kernels="parts"),
+            "bf16": partial(default, precision="bf16"),
+        },
+        "paper step, against the compiler": {
+            "default": default,
+            "plain, torch.compile and a CUDA graph": partial(compiled, rig),
+        },
+        "what each optimisation buys": {
+            "only the tokens that are read (reference)": partial(default, "reference"),
+            "+ a fused kernel for each part": partial(streamed, rig, "parts", replay=False),
+            "+ one CUDA graph": partial(streamed, rig, "parts", replay=True),
+            "+ whole layers": partial(streamed, rig, "layers", replay=True),
+            "+ the CUDA sampler, if built (default)": default,
+            "default, fp32": partial(default, precision="fp32"),
+        },
+        "quick step": {
+            "default": partial(ours, "quick", rig),
+            "by parts": partial(ours, "quick", rig, kernels="parts"),
+        },
+    } | {
+        f"tuning in {precision}": {
+            name: partial(tuned, rig, precision, **changes)
+            for name, changes in (tunings | {f"chunks of {chunk}": {"chunk": chunk}}).items()
+        }
+        for precision, chunk in (("tf32", 64), ("bf16", 32))
+    }

@@ -1,0 +1,107 @@
+"""Runs cases in a process that may crash or hang, and saves each figure as it comes."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+
+import torch
+
+from bench.common import UnavailableError, scratch
+from bench.timing import alternate
+
+ROUNDS = "alternating rounds"  # stands for a case while a group's cases are timed together
+RESERVE = 0.06  # of a stage's time, for each case that is still to come
+
+
+def run_stage(groups, figures, seconds, rounds):
+    """Fills `figures` with a row for every case. Returns the names of those that failed."""
+    deadline, failed = time.monotonic() + seconds, []
+    for group, cases in groups.items():
+        figures.groups[group] = {name: {"skipped": "the stage ended first"} for name in cases}
+    left = {group: dict(cases) for group, cases in groups.items()}
+    # After some errors nothing in a process can use the GPU, so each failure gets a new one.
+    while left and time.monotonic() < deadline:
+        if failure := _attempt(left, figures, deadline, RESERVE * seconds, rounds):
+            group, name, cause = failure
+            row = figures.groups[group].setdefault(name, {})
+            row.pop("skipped", None)
+            row["failed"] = cause  # beside any time that it had before
+            left.pop(group) if name == ROUNDS else left[group].pop(name)
+            failed.append(f"{group}: {name}")
+            print(f"{failed[-1]} failed: {cause}", flush=True)
+            figures.save()
+    return failed
+
+
+def _attempt(groups, figures, deadline, reserve, rounds):
+    """Takes what is finished out of `groups`. Returns the group, case and cause of a failure."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.cases.jobs"])
+    ours, theirs = context.Pipe(duplex=False)
+    arguments = theirs, groups, rounds, scratch().name
+    worker = context.Process(target=_work, args=arguments)
+    worker.start()
+    theirs.close()
+    order = [(group, name) for group, cases in groups.items() for name in (*cases, ROUNDS)]
+    try:
+        for later, (group, name) in zip(reversed(range(len(order))), order, strict=True):
+            left = deadline - time.monotonic()
+            if not ours.poll(limit := max(left / 2, left - reserve * later)):
+                return group, name, f"it was stopped after {limit:.0f} s"
+            try:
+                answer = ours.recv()
+            except EOFError:
+                worker.join()
+                return group, name, f"its process died with status {worker.exitcode}"
+            if isinstance(answer, str):
+                return group, name, answer
+            rows, finished = answer
+            figures.groups[group] |= rows
+            figures.save()
+            if finished:
+                groups.pop(group) if name == ROUNDS else groups[group].pop(name)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)  # with any tests or compilers that it started
+        worker.kill()
+        worker.join()
+    return None
+
+
+def _work(pipe, groups, rounds, folder):
+    """Answers each case, and each group's rounds, with rows and whether they are the last."""
+    os.setsid()
+    tempfile.tempdir = folder  # a process that is killed cannot clear up after itself
+    try:
+        for cases in groups.values():
+            functions, rows = {}, {}
+            for name, build in cases.items():
+                rows[name] = _first_row(name, build, functions, rounds)
+                pipe.send(({name: rows[name]}, name not in functions))
+            together = alternate(functions, rounds) if rounds and len(functions) > 1 else {}
+            pipe.send(({name: rows[name] | row for name, row in together.items()}, True))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(f"{type(error).__name__}: {error}"[:2_000])
+
+
+def _first_row(name, build, functions, rounds):
+    """A case's own figures, or its time alone. A function to time joins `functions`."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    try:
+        built = build()
+    except UnavailableError as reason:
+        return {"skipped": str(reason)}
+    if not callable(built):
+        return built
+    functions[name] = built
+    row = alternate({name: built}, min(rounds, 1))[name]
+    if torch.cuda.is_initialized():
+        row["peak_mb"] = (torch.cuda.max_memory_allocated() - before) / 2**20
+    return row
