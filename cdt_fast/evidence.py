@@ -68,6 +68,13 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
     return Evidence(metrics, data.episode_returns[episodes], by_predictor)
 
 
+def overflows(contents: PolicyFile, data: Dataset, runtime: Runtime) -> bool:
+    """Whether the networks fail even on a logged window."""
+    windows = next(logged_windows(contents, data, np.zeros(1, int), most_steps=1))
+    answers = Actor(contents.size, contents.weights, runtime).predict(windows.batch)
+    return not all(np.isfinite(x).all() for x in answers)
+
+
 def describe_evidence(metrics: dict[str, Any]) -> str:
     text = (
         "held-out action error {heldout_action_error:.3g} (mean action "

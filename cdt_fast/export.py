@@ -128,8 +128,8 @@ def _step(g: _Graph, contents: PolicyFile, state_size: int) -> None:
     action = g("Tanh", _network(g, contents, "policy", window, times, now))
     window = g("Where", is_now, g("Concat", *seen, action, axis=0), window)
 
-    low, high = scaling.action_low / 2, scaling.action_high / 2
-    action = g("Add", low + high, g("Mul", action, high - low))
+    middle, reach = scaling.action_span()
+    action = g("Add", middle, g("Mul", action, reach))
     action = g("Min", g("Max", action, scaling.action_low), scaling.action_high)
     if contents.variant != "dt":
         reward = g("Mul", _network(g, contents, "reward", window, times, now), scaling.reward_std)

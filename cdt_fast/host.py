@@ -15,7 +15,7 @@ OMP_PAUSE_SOFT = 1
 
 def has_foreign_modes() -> bool:
     """Whether work that takes no gradient needs `own_modes`, which costs far more than asking."""
-    return torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    return torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
 
 
 @contextlib.contextmanager

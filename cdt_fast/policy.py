@@ -81,6 +81,7 @@ class Policy:
         self.steps_trained, self.steps_planned = contents.steps_trained, contents.steps_planned
         self._size, self._scaling = contents.size, contents.scaling
         (_, self._return_factor), self._observation_map, _, _ = contents.scaling.affine()
+        self._action_span = contents.scaling.action_span()
         self._prepare()
         self.reset()
 
@@ -170,7 +171,9 @@ class Policy:
         self._episodes = _Episodes(
             target, earned, banked, step + 1, tuple(history), single, self.needs_rewards
         )
-        return self._scaling.user_actions(actions[0] if single else actions)
+        middle, reach = self._action_span
+        actions = middle + (actions[0] if single else actions) * reach
+        return np.minimum(np.maximum(actions, self._scaling.action_low), self._scaling.action_high)
 
     @_one_at_a_time
     def observe(self, reward: ArrayLike) -> None:

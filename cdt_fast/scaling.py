@@ -29,17 +29,18 @@ class Scaling:
 
     def affine(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """(shift, factor) for returns, observations, actions and rewards: (x − shift) × factor."""
-        low, high = self.action_low / 2, self.action_high / 2
+        middle, reach = self.action_span()
         return [
             (np.zeros(1, np.float32), _reciprocal(self.return_scale)),
             (self.observation_mean, _reciprocal(self.observation_std)),
-            (low + high, _reciprocal(high - low)),
+            (middle, _reciprocal(reach)),
             (self.reward_mean, _reciprocal(self.reward_std)),
         ]
 
-    def user_actions(self, scaled: np.ndarray) -> np.ndarray:
+    def action_span(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middle of each action's range, and half of its length."""
         low, high = self.action_low / 2, self.action_high / 2
-        return (low + high + scaled * (high - low)).clip(self.action_low, self.action_high)
+        return low + high, high - low
 
     def user_rewards(self, scaled: np.ndarray) -> np.ndarray:
         return self.reward_mean + scaled * self.reward_std

@@ -17,7 +17,7 @@ from cdt_fast.data.store import Dataset
 from cdt_fast.engine import Engine, Snapshot, steps_in
 from cdt_fast.envs.rollout import describe_scores, evaluate
 from cdt_fast.errors import TrainingError
-from cdt_fast.evidence import Evidence, describe_evidence, gather_evidence
+from cdt_fast.evidence import Evidence, describe_evidence, gather_evidence, overflows
 from cdt_fast.interrupts import Interrupted, Interrupts
 from cdt_fast.ops.runtime import choose_runtime
 from cdt_fast.plan import Plan, package_versions
@@ -209,6 +209,9 @@ class Trainer:
         for role, optimizer in self.engine.learner.optimizers.items():
             if not optimizer.state.values.square().sum().isfinite():
                 raise self._diverged(f"the {role} network's weights overflowed")
+        live = self._as_trained(self.engine.learner.state())
+        if live.steps_trained and overflows(live, self.plan.data, self._acting):
+            raise self._diverged("the networks' outputs overflowed")
 
     def _diverged(self, what: str) -> TrainingError:
         return TrainingError(
@@ -216,24 +219,26 @@ class Trainer:
             "is intact. Start a run with a lower --learning-rate."
         )
 
-    def _policy_file(self, state: Snapshot) -> policy_file.PolicyFile:
+    def _as_trained(self, state: Snapshot) -> policy_file.PolicyFile:
         plan, done = self.plan, steps_in(state)
         weights = {name: state[name] for name in self.engine.learner.weights()}
         facts = self.settings.variant, plan.env_id, plan.target_return
         fields = plan.data.fields("observation"), plan.data.fields("action")
         of_task = (plan.task.horizon, plan.task.reference_returns) if plan.task else (0, None)
         counts = plan.data.describe()["length_max"], done, self.settings.steps
-        contents = policy_file.PolicyFile(
+        return policy_file.PolicyFile(
             *facts, plan.size, plan.units.scaling, weights, *fields, *of_task, *counts
         )
-        if not (plan.unbiased_books and done):
+
+    def _policy_file(self, state: Snapshot) -> policy_file.PolicyFile:
+        plan, contents, refitted = self.plan, self._as_trained(state), self._refitted
+        if not (plan.unbiased_books and contents.steps_trained):
             return contents
-        if self._refitted is None or self._refitted.steps_trained != done:
+        if refitted is None or refitted.steps_trained != contents.steps_trained:
             with host.own_modes(self._threads):
-                self._refitted = with_unbiased_rewards(
-                    contents, plan.data, self.settings, self._acting
-                )
-        return self._refitted
+                refitted = with_unbiased_rewards(contents, plan.data, self.settings, self._acting)
+            self._refitted = refitted
+        return refitted
 
     def _plot(self, run: folder.RunFolder, data_return: float) -> None:
         plan, levels = self.plan, {"Return": ("data's mean", data_return)}

@@ -124,3 +124,12 @@ def test_a_loss_that_diverged_is_reported_before_any_evaluation(logs, tmp_path, 
     monkeypatch.setattr(trainer, "policy", None)
     with pytest.raises(TrainingError, match="diverged: reward_loss became inf"):
         trainer.fit()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_last_update_that_wrecks_the_networks_is_divergence(backend, logs, tmp_path):
+    """Its losses and its weights are all finite."""
+    flags = {"steps": 1, "learning_rate": 1e6, "weight_decay": 1e6, "backend": backend}
+    with pytest.raises(TrainingError, match="diverged: the networks' outputs overflowed"):
+        tiny_trainer(logs, **flags, variant="dt-r", out=tmp_path / "run").fit()
+    assert not (tmp_path / "run/policy.safetensors").exists()
