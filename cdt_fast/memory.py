@@ -29,9 +29,8 @@ def training_bytes(size: Architecture, settings: Settings, runtime: Runtime) -> 
     # The tokens of a step in each pass whose activations are alive at once.
     passes = {"dt": (3,), "dt-r": (3, 2)}.get(settings.variant, (3, 2, 2))
     a_layer = 18 if runtime.ops.splits(size.trunk) else 12  # whole layers keep their gradients too
-    kept = (a_layer * size.layers + 5) * (
-        1.4 if runtime.taped else 1
-    )  # a tape pools buffers by size
+    pooling = 1.4 if runtime.taped else 1  # a tape keeps spare buffers of each size
+    kept = (a_layer * size.layers + 5) * pooling
     for kinds in passes:
         floats += _pass_floats(size, runtime, settings.batch_size, kinds * size.context, kept)
     return 4 * floats + 48 * settings.steps

@@ -81,10 +81,10 @@ def _tuned(
     )
     with runtime.active():
         engine = Engine(data, contents.scaling, contents.size, settings, runtime)
-        weights = engine.learner.weights()
-        for name, weight in weights.items():
-            weight.copy_(contents.weights[name])
-        for _ in range(steps):
-            engine.step()
+    weights = engine.learner.weights()
+    for name, weight in weights.items():
+        weight.copy_(contents.weights[name])
+    for _ in range(steps):
+        engine.step()
     tuned = {name: x.clone() for name, x in weights.items() if name.startswith("reward.")}
     return dataclasses.replace(contents, weights=contents.weights | tuned)

@@ -63,6 +63,8 @@ def setup_from_config(path: Path) -> dict[str, Any]:
         name: config.get(name)
         for name in ("preset", "backend", "precision", "matmul", "simd", "kernels")
     }
+    if setup["backend"] == "triton":
+        setup["kernels"] = setup["kernels"] or "parts"  # the format leaves this key optional
     threads = re.search(r"(\d+) threads", config.get("runtime", ""))
     setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}
     return setup if config else {}
