@@ -51,7 +51,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Chunk]:
         if path.is_file():
             yield from _reader(path).read(path, reading)
         elif (data := _minari_data(path)) is not None:
-            yield from minari.read(data, reading)
+            yield from _read_minari(data, reading)
         else:
             tables, others = _folder(path)
             reading.ledger.parts_are = "files"
@@ -62,6 +62,21 @@ def read_path(path: Path, reading: Reading) -> Iterator[Chunk]:
         raise InputError(
             f"{path}: reading it takes more memory than there is. It may be damaged."
         ) from error
+
+
+def _read_minari(data: Path, reading: Reading) -> Iterator[Chunk]:
+    """Arrow ends the process over a damaged file that it has not been asked to validate."""
+    import pyarrow as pa
+
+    try:
+        for file in data.glob("*/*.arrow"):
+            with pa.memory_map(str(file)) as mapped:
+                pa.ipc.open_file(mapped).read_all().validate(full=True)
+        yield from minari.read(data, reading)
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{data}: the dataset is cut off or damaged ({error}).") from error
 
 
 def _folder(path: Path) -> tuple[list[Path], list[Path]]:

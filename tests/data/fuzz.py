@@ -38,7 +38,7 @@ FLAGS = {
 
 
 def damaged_file(rng, folder):
-    name = rng.choice([name for name in WRITERS if "minari" not in name])
+    name = rng.choice(list(WRITERS))
     WRITERS[name](folder / name, VALUES | {"terminals": LAST})
     file = rng.choice(sorted(x for x in folder.rglob("*") if x.is_file()))
     content = bytearray(file.read_bytes())

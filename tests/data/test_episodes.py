@@ -166,6 +166,10 @@ def test_dates_in_text_show_the_order(tmp_path):
     with pytest.raises(InputError, match="line 3, column time: time runs backwards"):
         load_dataset(path)
     assert_is_the_log(path, step_column="time")
+    frame = pytest.importorskip("pandas").read_csv(path)
+    with pytest.raises(InputError, match="time runs backwards"):
+        load_dataset(frame)
+    assert_is_the_log(frame, step_column="time")
 
 
 def test_start_flags_are_not_taken_as_ends_even_by_name():

@@ -193,6 +193,21 @@ def test_a_pickle_may_hold_other_containers_and_arrays_of_objects(tmp_path):
         assert load_dataset(tmp_path / "a.pkl").fingerprint == load_dataset(ARRAYS).fingerprint
 
 
+def test_an_episode_array_that_cannot_be_read_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "a.npz", **ARRAYS, episode=columns(ARRAYS)["episode"].astype(object))
+    with pytest.raises(InputError, match="episode is a pickled object"):
+        load_dataset(tmp_path / "a.npz")
+
+
+def test_a_length_damaged_in_an_arrow_file_does_not_end_the_process(tmp_path):
+    path = saved("minari-arrow", tmp_path)
+    (file,) = path.glob("data/2/*.arrow")
+    length, wrong = (x.to_bytes(8, "little", signed=True) for x in (120, -120))  # 10 rows of 12
+    file.write_bytes(file.read_bytes().replace(length, wrong))
+    with pytest.raises(InputError, match="damaged"):
+        load_dataset(path)
+
+
 def test_pickles_appended_to_one_file_are_not_taken_for_the_first(tmp_path):
     (tmp_path / "a.pkl").write_bytes(b"".join(map(pickle.dumps, split(ARRAYS))))
     with pytest.raises(InputError, match="more follows the first pickle"):

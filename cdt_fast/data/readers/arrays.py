@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -130,27 +131,19 @@ def read_arrays(
     _check_kinds(where, arrays, columns, reading)
     steps = arrays[columns.reward].shape[0]
 
-    evidence = {}
-    for name in (*columns.used[len(arrays) :], *columns.offsets):
-        with contextlib.suppress(*[] if name in columns.chosen else [InputError]):
-            evidence[name] = opener(f"{where}: {name}", named[name])
+    evidence = dict(arrays)
+    for name in set(columns.used + columns.offsets).difference(arrays):
+        is_optional = is_one_episode or columns.is_hint(name) or name not in columns.used
+        with contextlib.suppress(*[InputError] * (is_optional and name not in columns.chosen)):
+            array = opener(f"{where}: {name}", named[name])
+            evidence[name] = _as_ticks(array) if name in columns.clocks else array
     listed = None if is_one_episode else ends_from_offsets(where, evidence, columns, steps)
     if listed is not None:
         reading.ledger.lists_every_end, evidence[listed.name] = listed.name, listed.ends
         columns = columns.without([listed.name])
         columns = columns._replace(flags=[*columns.flags, listed.name])
-    # Of another length, it is about whole episodes, or is something else.
-    may_differ = columns.used if is_one_episode or listed else [*columns.labels, *columns.clocks]
-    columns = columns.without(
-        [
-            name
-            for name in columns.used[len(arrays) :]
-            if name not in columns.chosen
-            and not _is_evidence(evidence.get(name), name, columns, name in may_differ and steps)
-        ]
-        + [name for name in columns.step if name in arrays and _width(arrays[name]) != 1]
-    )
-    evidence = {name: evidence[name] for name in columns.used[len(arrays) :]}
+    columns = _without_namesakes(columns, evidence, steps, is_one_episode or listed is not None)
+    evidence = {name: evidence[name] for name in columns.used if name not in arrays}
     _check_kinds(where, evidence, columns, reading)
     arrays |= evidence
 
@@ -185,12 +178,33 @@ def _width(array: Any) -> int:
     return math.prod(array.shape[1:])
 
 
-def _is_evidence(array: Any, name: str, columns: Columns, steps: int) -> bool:
-    """Whether an array with such a name can be meant so. It must have `steps` rows, unless 0."""
-    if array is None or not array.shape or (steps and array.shape[0] != steps):
-        return False
-    kinds = "fiubmM" if name in columns.clocks else "fiubmMSUO"
-    return not columns.is_hint(name) or (array.dtype.kind in kinds and _width(array) == 1)
+def _without_namesakes(
+    columns: Columns, arrays: Mapping[str, Any], steps: int, are_listed: bool
+) -> Columns:
+    """An array with a usual name may be about whole episodes, or be something else."""
+
+    def is_evidence(name: str) -> bool:
+        array = arrays.get(name)
+        if array is None or not array.shape:
+            return False
+        if array.shape[0] != steps:  # a flag of another length is a fault, unless ends are listed
+            return not are_listed and name in columns.numbers and name not in columns.values
+        kinds = "fiubmM" if name in columns.clocks else "fiubmMSUO"
+        is_loose = name in columns.clocks or name in columns.workers
+        return not is_loose or (array.dtype.kind in kinds and _width(array) == 1)
+
+    return columns.without([x for x in columns.used if not (x in columns.chosen or is_evidence(x))])
+
+
+def _as_ticks(array: Any) -> Any:
+    """Counts or dates that a data frame holds as text or objects."""
+    if type(array) is not np.ndarray or array.dtype.kind not in "OU" or not array.shape:
+        return array
+    if (numbers := _as_numbers(array)) is not array:
+        return numbers
+    with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
+        return array.astype("datetime64[us]")  # it warns as it turns a time zone into UTC
+    return array
 
 
 def _as_numbers(array: np.ndarray) -> np.ndarray:

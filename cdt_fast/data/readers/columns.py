@@ -168,7 +168,7 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     evidence = flags, starts, episode, workers, step, time, offsets
     columns = Columns(observations, actions, reward[0], *evidence, chosen)
     seen = set()
-    for name in (*columns.numbers, *columns.labels):
+    for name in (*columns.numbers, *columns.labels, *set(step).difference(values)):
         if name in seen or finder.repeated(name):
             cause = "is there twice" if finder.repeated(name) else "was chosen twice"
             raise InputError(f"the {finder.kind} {name} {cause}.")

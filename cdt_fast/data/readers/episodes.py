@@ -248,7 +248,6 @@ class Episodes:
     def _check_one_step_episodes(self) -> None:
         """They are what misread evidence leaves, so they must be confirmed, or fit the others."""
         rows, names = self.rows, self.ledger.names
-        firm = np.concatenate([[True], self.by_id | self.by_part | self.by_count, [True]])
         ends = np.concatenate([[True], self.ends, [True]])
         single = ends[:-1] & ends[1:] & ~rows.closing
         if rows.count < 3 or not single.any():
@@ -261,6 +260,7 @@ class Episodes:
                 "it changes on every row, so it does not tell episodes apart. Name the column that "
                 f"does with --episode-column, or the flags with --end-flags. {ONE_STEP}",
             )
+        firm = np.concatenate([[True], self.by_id | self.by_part | self.by_count, [True]])
         doubtful = single & ~(firm[:-1] & firm[1:])
         if not (flags and doubtful.any()) or all(self.flags[name].all() for name in flags):
             return

@@ -63,7 +63,7 @@ def _members(group: h5py.Group, prefix: str = "") -> Members:
 def _open(place: str, member: Any) -> h5py.Dataset:
     group, name = member
     array = None if isinstance(group.get(name, getlink=True), h5py.ExternalLink) else group[name]
-    if array is not None and not (isinstance(array, h5py.Dataset) and array.shape):
+    if array is not None and not isinstance(array, h5py.Dataset):
         raise InputError(f"{place} must be an array of numbers with a row a step.")
     if array is None or array.file != group.file or array.external or array.is_virtual:
         # The cache could not tell when that other file changes.

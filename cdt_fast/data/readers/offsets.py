@@ -20,7 +20,7 @@ def ends_from_offsets(
     found: dict[str, np.ndarray] = {}
     for name in columns.offsets:
         array = arrays.get(name)
-        is_list = array is not None and len(array.shape) == 1 and array.dtype.kind in "iuf"
+        is_list = array is not None and len(array.shape or ()) == 1 and array.dtype.kind in "iuf"
         if array is None or not (is_list and 0 < array.shape[0] < steps):
             continue
         stops = _stops(plain(name), np.asarray(array[: array.shape[0]], np.float64), steps)

@@ -9,6 +9,8 @@ from cdt_fast.errors import InputError
 
 def changes(values: np.ndarray) -> np.ndarray:
     """Over pairs of a row and the next."""
+    if values.strides == (0,):  # a column that the source lacks takes no memory
+        return np.broadcast_to(False, len(values) - 1)
     return values[1:] != values[:-1]
 
 
@@ -25,8 +27,9 @@ class Rows:
         self._is_named = layout.step_column is not None
 
         lengths = np.diff(ledger.part_starts, append=self.count)
-        numbers = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))
-        self.columns["part", ""] = np.repeat(numbers, lengths)
+        if len(lengths) > 1:
+            numbers = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))
+            self.columns["part", ""] = np.repeat(numbers, lengths)
         self.first_labels = self.episode[np.array(ledger.part_starts)[lengths > 0]]
         if layout.worker_column is None:
             self._doubt_workers()
@@ -40,7 +43,6 @@ class Rows:
             self._read_counter()
         # Over pairs: other rows of the source came between two of one episode.
         self.resumes = self._column("resumed", bool)[1:] & self.together
-        self.adjacent = ~self.resumes & ~changes(self.part)
 
     def _column(self, role: str, dtype: type = np.int8) -> np.ndarray:
         return self.columns.get((role, ""), np.broadcast_to(dtype(0), self.count))
@@ -49,6 +51,7 @@ class Rows:
     worker = property(lambda self: self._column("worker"))
     episode = property(lambda self: self._column("episode"))
     closing = property(lambda self: self._column("closing", bool))
+    adjacent = property(lambda self: ~self.resumes & ~changes(self.part))
     has_counter = property(lambda self: "step" in self.clocks)
 
     @property

@@ -59,8 +59,8 @@ class _Dtype:
         self.order = state[1]
 
     def array(self, data: Any, shape: tuple[int, ...], order: str = "C") -> np.ndarray:
-        """Objects, as in `infos`, become an array that any use refuses, unless they are text."""
-        if isinstance(data, list) and data and all(isinstance(x, str) for x in data):
+        """Objects, as in `infos`, become an array that any use refuses, unless they are plain."""
+        if isinstance(data, list) and data and all(isinstance(x, str | int | float) for x in data):
             return np.array(data, object).reshape(shape)
         if not re.fullmatch(r"[<>=|]([fiub][1248]|[SU][1-9]\d{0,3})", self.order + self.code):
             return np.array(None)
