@@ -177,6 +177,18 @@ def test_start_flags_are_not_taken_as_ends_even_by_name():
         load_dataset(VALUES | {"episode_starts": STEP == 0}, end_flags="episode_starts")
 
 
+def test_a_count_with_a_gap_still_shows_a_wrong_order(log):
+    columns = {"episode": EPISODE, "step": np.where(ROW == 5, np.nan, STEP)}
+    assert_is_the_log(log(**columns))
+    with pytest.raises(InputError, match="step: time runs backwards"):
+        load_dataset(log(ROW[::-1], **columns))
+
+
+def test_a_date_that_never_changes_does_not_vouch_for_shuffled_rows(log):
+    with pytest.raises(InputError, match="this episode began earlier"):
+        load_dataset(log(ROW * 7 % 36, episode=EPISODE, date=0 * ROW + 20240301))
+
+
 def test_a_repeated_row_is_refused(log):
     with pytest.raises(InputError, match=r"(row 6|line 8).*step: the count repeats"):
         load_dataset(log(np.insert(ROW, 5, 5), episode=EPISODE, step=STEP))

@@ -124,7 +124,9 @@ class Episodes:
         if "episode" in self.ledger.names and not rows.has_counter:
             # Rows may be in turn or in no order at all. Times, or a flag on each last row, tell.
             is_flagged = self.flagged.any() and not (self.flagged & rows.resumes).any()
-            is_proven = rows.is_woven and (is_flagged or "time" in rows.clocks)
+            time = rows.clocks.get("time")
+            is_timed = time is not None and 2 * np.sum(unproven & changes(time)) > unproven.sum()
+            is_proven = rows.is_woven and (is_flagged or is_timed)
         else:
             is_proven = rows.is_woven
         if unproven.any() and not is_proven:

@@ -143,7 +143,7 @@ class Rows:
         is_phase = stays.mean() > max(np.ptp(step), 2) and np.mean(stays == np.median(stays)) < 0.8
         if is_phase or len(stays) == 1:
             del self.columns["step", ""]
-        elif (step % 1).any():
+        elif (step % 1 != 0).any():  # or it has gaps; it can still show that the order is wrong
             self.columns["time", ""] = self.columns.pop(("step", ""))
 
     def _sort_by_counter(self) -> None:

@@ -170,8 +170,8 @@ def _note_evidence(
             ticks = np.where(np.isnat(ticks), np.nan, ticks.view(np.int64))
         if names and not columns.is_hint(names[0]):
             refuse(~np.isfinite(ticks), names[0], "{} is not a step or a time.")
-        if np.isfinite(ticks).all():
-            ledger.write(role, names[0], ticks.astype(np.float64))
+        if (is_known := np.isfinite(ticks)).any():
+            ledger.write(role, names[0], np.where(is_known, ticks.astype(np.float64), np.nan))
         else:
             ledger.unreadable.add(role)
 
