@@ -38,7 +38,7 @@ def test_acting_is_the_oracles_networks_on_a_sliding_window(backend, tmp_path, m
     arrays["actions"] = 10 + 4 * arrays["actions"]
     trainer = shaken(write_hdf5(tmp_path / "logs.hdf5", arrays))
     oracle = oracle_like(trainer.engine.learner)
-    policy = Policy(trainer._policy_file(), runtime_for(backend, monkeypatch))
+    policy = Policy(trainer.policy().contents, runtime_for(backend, monkeypatch))
     policy.reset(target_return=30)
 
     low, high = arrays["actions"].min(0), arrays["actions"].max(0)
@@ -62,7 +62,7 @@ def test_acting_is_the_oracles_networks_on_a_sliding_window(backend, tmp_path, m
 def test_the_graphed_path_serves_fewer_and_more_episodes(logs, monkeypatch):
     """With a graph that simply calls the function, so this runs without a GPU."""
     trainer, results = shaken(logs), []
-    monkeypatch.setattr("cdt_fast.graph.capture", lambda function: function)
+    monkeypatch.setattr("cdt_fast.graph.capture", lambda function, device: function)
     for graphed in (False, True):
         monkeypatch.setattr(Runtime, "taped", not graphed)
         monkeypatch.setattr(Runtime, "graphed", graphed)
