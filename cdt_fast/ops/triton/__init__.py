@@ -21,12 +21,14 @@ def target_capability(device: torch.device) -> int | None:
     """What kernels on `device` are compiled for: 0 in the interpreter, None if they cannot run."""
     if INTERPRETED:
         return 0 if device.type == "cpu" else None
-    try:  # a driver may also be a stand-in that takes CPU tensors, to compile or to emulate
-        runs_there = driver.active.get_active_torch_device().type == device.type
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return 10 * major + minor
+    try:  # a driver may be a stand-in that takes CPU tensors, to compile or to emulate
+        stands_in = driver.active.get_active_torch_device().type == "cpu"
     except RuntimeError:
         return None
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        return driver.active.get_current_target().arch if runs_there else None
+    return driver.active.get_current_target().arch if stands_in else None
 
 
 class TritonKernels(
