@@ -8,6 +8,7 @@ whichever cache would serve it. A cuBLAS product counts as its operands and its 
 
 import collections
 import os
+import warnings
 from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -66,6 +67,7 @@ def count(kind, precision):
 
 
 def main():
+    warnings.simplefilter("ignore", RuntimeWarning)  # programs that are skipped leave NaN behind
     print("| kernels | operands | launches | MB | of which the blocks' matrices |")
     print("|---|---|---:|---:|---:|")
     for kind, precision in CASES:

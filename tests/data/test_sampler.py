@@ -112,6 +112,7 @@ def test_a_pinned_buffer_is_refilled_only_after_its_copy(logs, monkeypatch):
     monkeypatch.setattr(torch, "zeros", lambda *a, pin_memory=False, **k: zeros(*a, **k))
     events = (getattr(order, f"slot{i}") for i in range(SLOTS))
     monkeypatch.setattr(torch.cuda, "Event", lambda: next(events))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     feed = StreamingFeed(data, scaling, Settings(), torch.device("cpu"), "testing")
     fill = HostSampler.fill
     monkeypatch.setattr(HostSampler, "fill", lambda *a: (order.fill(), fill(*a)))
