@@ -19,7 +19,7 @@ def rounded(a, b, out, add):
 
 if __name__ == "__main__":
     with (
-        mock.patch("cdt_fast.ops.matmul._bf16", rounded),
-        mock.patch("cdt_fast.ops.runtime.has_bf16", lambda: True),
+        mock.patch("cdt_fast.ops.cpu.matmul._bf16", rounded),
+        mock.patch("cdt_fast.engine.runtime.has_bf16", lambda: True),
     ):
         main(["train", "--device", "cpu", "--precision", "bf16", *sys.argv[1:]])

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cdt_fast import graph
 from cdt_fast.config import PRESETS
 from cdt_fast.data.store import Chunk, open_store
 from cdt_fast.data.writer import write_store
-from cdt_fast.engine import Engine
-from cdt_fast.model import Architecture
-from cdt_fast.ops.runtime import choose_runtime, triton_runtime
-from cdt_fast.units import fit_units
+from cdt_fast.engine import graph
+from cdt_fast.engine.engine import Engine
+from cdt_fast.engine.runtime import choose_runtime, triton_runtime
+from cdt_fast.method.networks import Architecture
+from cdt_fast.training.units import fit_units
 
 OBSERVATIONS, ACTIONS = 17, 6  # Walker2d's and HalfCheetah's
 TINY = {"batch_size": 1, "context": 2, "width": 16, "layers": 1}

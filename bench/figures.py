@@ -8,8 +8,8 @@ import cpuinfo
 import torch
 
 from bench.targets import check_targets
-from cdt_fast.plan import PACKAGES, package_versions
-from cdt_fast.runs.files import write_atomically
+from cdt_fast.files import write_atomically
+from cdt_fast.training.plan import PACKAGES, package_versions
 
 RESULTS = Path(__file__).parent / "results"
 TIMES = ("seconds", "fastest", "slowest")

@@ -33,7 +33,11 @@ def stages(rig):
 
     return {
         "step": timed("paper step") | {"self-check": each(jobs.checked, PRECISIONS)},
-        "tests": {"tests": {"gpu": tests("gpu", "test_gpu", "test_overlap", "ops/test_parity")}},
+        "tests": {
+            "tests": {
+                "gpu": tests("gpu", "engine/test_gpu", "training/test_overlap", "ops/test_parity")
+            }
+        },
         "compiled": timed("paper step, against the compiler"),
         "main": {
             "main job": {
@@ -46,7 +50,7 @@ def stages(rig):
         "profile": {"microseconds in each kernel": each(jobs.profiled, PRECISIONS)},
         "tuning": timed(*(f"tuning in {precision}" for precision in PRECISIONS)),
         "parity": {"tests of each op": {"triton": tests("triton and not gpu", "ops/test_parity")}},
-        "oracle": {"tests of whole steps": {"triton": tests("triton", "test_algorithm")}},
+        "oracle": {"tests of whole steps": {"triton": tests("triton", "method/test_algorithm")}},
         "ops": timed("what each optimisation buys", "quick step") | ops.groups(rig),
         "acting": acting.groups(rig),
     }

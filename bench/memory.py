@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.common import CPU, dataset, settings, store_folder
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.data.store import open_store
-from cdt_fast.units import fit_units
+from cdt_fast.training.units import fit_units
 
 
 def private_megabytes():

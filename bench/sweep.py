@@ -15,7 +15,7 @@ SERIAL = """
 import sys
 from pathlib import Path
 from cdt_fast import TrainConfig
-from cdt_fast.study.job import Order, run_job
+from cdt_fast.study.sweep.job import Order, run_job
 for seed in sys.argv[3:]:
     config = TrainConfig("hopper", seed=int(seed), device="cpu", steps=int(sys.argv[2]))
     assert run_job(Order(config, Path(sys.argv[1], seed)), threads=1) is None

@@ -17,7 +17,7 @@ import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder
 
 from bench.common import CPU
-from cdt_fast.ops import runtime
+from cdt_fast.engine import runtime
 
 # These kernels' programs are alike along the grid's first axis, so one stands for all.
 ALIKE = ("layer_forward", "layer_backward", "attention_forward", "relu_forward")

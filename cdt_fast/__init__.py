@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cdt_fast.acting.policy import Policy
     from cdt_fast.config import TrainConfig
     from cdt_fast.data.sources import load_dataset
     from cdt_fast.errors import CdtError
-    from cdt_fast.policy import Policy
-    from cdt_fast.trainer import Trainer
+    from cdt_fast.training.trainer import Trainer
 
 __all__ = ["CdtError", "Policy", "TrainConfig", "Trainer", "load_dataset"]
 
 # Imported on first use: `--help` needs no torch, and a deployed policy no trainer.
 _HOMES = {
     "CdtError": "errors",
-    "Policy": "policy",
+    "Policy": "acting.policy",
     "TrainConfig": "config",
-    "Trainer": "trainer",
+    "Trainer": "training.trainer",
     "load_dataset": "data.sources",
 }
 

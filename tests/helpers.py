@@ -7,11 +7,11 @@ import torch
 
 from cdt_fast import _C
 from cdt_fast.config import TrainConfig
-from cdt_fast.model import Architecture
+from cdt_fast.engine.runtime import choose_runtime
+from cdt_fast.method.networks import Architecture
+from cdt_fast.ops.cpu.matmul import default_library, libraries
 from cdt_fast.ops.interface import Batch
-from cdt_fast.ops.matmul import default_library, libraries
-from cdt_fast.ops.runtime import choose_runtime
-from cdt_fast.trainer import Trainer
+from cdt_fast.training.trainer import Trainer
 
 VARIANTS = ["cdt", "dt-cr", "dt-r", "dt"]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

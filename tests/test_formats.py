@@ -41,7 +41,7 @@ def test_a_version_1_run_resumes_to_where_it_would_have_ended(tmp_path):
 
 
 def test_a_version_1_sweep_is_reported_and_its_policy_keeps_its_columns(tmp_path):
-    from cdt_fast.study.report import write_report
+    from cdt_fast.study.report.write import write_report
 
     folder = shutil.copytree(V1 / "sweep", tmp_path / "sweep")
     (run,) = folder.glob("*/")

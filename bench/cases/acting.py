@@ -14,12 +14,12 @@ from bench.common import (
     within,
 )
 from bench.plain import PlainPolicy
-from cdt_fast.algorithm import Learner
-from cdt_fast.envs.rollout import evaluate
+from cdt_fast.acting.policy import Policy
+from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.envs.tasks import PAPER_TASKS, old_versions_allowed
-from cdt_fast.policy import Policy
-from cdt_fast.runs.policy_file import PolicyFile
-from cdt_fast.units import fit_units
+from cdt_fast.evaluation.rollout import evaluate
+from cdt_fast.method.learner import Learner
+from cdt_fast.training.units import fit_units
 
 EPISODES = 100
 # HalfCheetah never falls, so every policy takes the same number of steps.

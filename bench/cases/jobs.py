@@ -12,11 +12,11 @@ import torch
 
 from bench.common import TINY, need, scratch, wait
 from cdt_fast import TrainConfig, Trainer
+from cdt_fast.engine.selfcheck import self_check
 from cdt_fast.reporter import Reporter
-from cdt_fast.selfcheck import self_check
-from cdt_fast.study.grid import Grid, list_runs
-from cdt_fast.study.local import LocalExecutor
-from cdt_fast.study.sweep import sweep
+from cdt_fast.study.sweep.grid import Grid, list_runs
+from cdt_fast.study.sweep.local import LocalExecutor
+from cdt_fast.study.sweep.run import sweep
 
 ROOT = Path(__file__).parents[2]
 SCORES = ("return_mean", "return_std", "data_return_mean", "steps_per_second", "simulator")

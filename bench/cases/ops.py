@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from bench.common import CPU
-from cdt_fast.algorithm import Learner
+from cdt_fast.engine.parity import Recorder, prepared
+from cdt_fast.method.learner import Learner
 from cdt_fast.ops.interface import OPS, Weight
-from cdt_fast.ops.parity import Recorder, prepared
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 from bench.common import dataset, settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.data.store import STEP_ARRAYS
-from cdt_fast.units import fit_units
+from cdt_fast.training.units import fit_units
 
 S = settings()
 

@@ -10,7 +10,7 @@ from bench import peer
 from bench.common import CPU, UnavailableError, within
 from bench.plain import PlainTrainer
 from cdt_fast import _C
-from cdt_fast.ops.matmul import has_bf16, libraries
+from cdt_fast.ops.cpu.matmul import has_bf16, libraries
 
 PAPER_GFLOP = 34.5  # the matrix products that a paper-size CDT step needs
 SQUARE = 1024

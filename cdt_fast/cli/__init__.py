@@ -8,7 +8,7 @@ from typing import NoReturn
 import tyro
 
 from cdt_fast.errors import CdtError
-from cdt_fast.interrupts import Interrupted
+from cdt_fast.training.interrupts import Interrupted
 
 COMMANDS = {
     "train": "train a policy",

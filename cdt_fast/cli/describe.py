@@ -44,7 +44,7 @@ def run(options: Options) -> None:
 
 
 def _lines(facts: dict[str, Any], remarks: list[str]) -> list[str]:
-    from cdt_fast.fields import column_names, describe_fields
+    from cdt_fast.envs.fields import column_names, describe_fields
 
     rows = {
         "source": facts["source"],

@@ -38,13 +38,13 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from cdt_fast import memory
-    from cdt_fast.envs.rollout import describe_scores, evaluate
+    from cdt_fast.acting.policy import Policy
+    from cdt_fast.engine import memory
     from cdt_fast.envs.simulators import simulator_name
-    from cdt_fast.envs.video import record_video
-    from cdt_fast.matching import task_of_policy
-    from cdt_fast.policy import Policy
+    from cdt_fast.evaluation.rollout import describe_scores, evaluate
+    from cdt_fast.evaluation.video import record_video
     from cdt_fast.runs.plots import plot_targets
+    from cdt_fast.training.matching import task_of_policy
 
     episodes, seed = (within_limits(name, getattr(options, name)) for name in ("episodes", "seed"))
     policy = Policy.load(options.run, options.device, reward_source=options.reward_source)

@@ -17,8 +17,8 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from cdt_fast.export import export_onnx
-    from cdt_fast.runs.policy_file import load_policy_file
+    from cdt_fast.acting.export import export_onnx
+    from cdt_fast.acting.policy_file import load_policy_file
 
     contents = load_policy_file(Path(options.run).expanduser())
     out = output_path("--out", options.out, ".onnx")

@@ -19,8 +19,8 @@ def run(options: Options) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from cdt_fast.study.report import describe_study, write_report
-    from cdt_fast.study.tables import make_tables
+    from cdt_fast.study.report.tables import make_tables
+    from cdt_fast.study.report.write import describe_study, write_report
 
     folder = Path(options.folder).expanduser()
     facts = write_report(folder)

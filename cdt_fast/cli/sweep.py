@@ -9,7 +9,7 @@ import tyro
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.config import within_limits
 from cdt_fast.errors import InputError, TrainingError
-from cdt_fast.study.grid import Grid, SharedFlags, list_runs
+from cdt_fast.study.sweep.grid import Grid, SharedFlags, list_runs
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from cdt_fast.study.arithmetic import keep_arithmetic
-    from cdt_fast.study.executor import Executor
-    from cdt_fast.study.local import LocalExecutor
-    from cdt_fast.study.sweep import sweep
+    from cdt_fast.study.sweep.arithmetic import keep_arithmetic
+    from cdt_fast.study.sweep.executor import Executor
+    from cdt_fast.study.sweep.local import LocalExecutor
+    from cdt_fast.study.sweep.run import sweep
 
     if options.train.out is None:
         raise InputError("sweep needs --out, the folder for its runs.")
@@ -47,7 +47,7 @@ def run(options: Options) -> None:
             workers = None if options.workers is None else within_limits("workers", options.workers)
             executor = LocalExecutor(shared, workers, threads, simd)
         else:
-            from cdt_fast.study.cluster import connect
+            from cdt_fast.study.sweep.cluster import connect
 
             if options.workers is not None:
                 raise InputError("--workers is for this machine. Ray goes by its own resources.")

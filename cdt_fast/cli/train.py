@@ -5,7 +5,7 @@ Options = TrainConfig
 
 
 def run(config: TrainConfig) -> None:
-    from cdt_fast.trainer import Trainer
+    from cdt_fast.training.trainer import Trainer
 
     with ConsoleReporter() as reporter:
         trainer = Trainer(config, reporter)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from cdt_fast import _C
 from cdt_fast.config import Settings
+from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.ops.interface import Batch
-from cdt_fast.scaling import Scaling
 
 
 def _layout(data: Dataset, settings: Settings) -> tuple[list[tuple[int, ...]], list[int]]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdt_fast import _C
+from cdt_fast.envs.fields import Fields, listing
 from cdt_fast.errors import InputError
-from cdt_fast.fields import Fields, listing
 
 VERSION = 1
 MANIFEST = "manifest.json"

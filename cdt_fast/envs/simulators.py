@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from cdt_fast.envs.fields import flatten
 from cdt_fast.envs.tasks import Task, is_gymnasiums_own, old_versions_allowed
 from cdt_fast.errors import InputError
-from cdt_fast.fields import flatten
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # observations, rewards, done
 # EnvPool rewrites each task, and a test holds these to Gymnasium's. Its Ant and humanoids move or

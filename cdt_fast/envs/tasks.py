@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from cdt_fast.envs.fields import Fields, leaves
 from cdt_fast.errors import InputError
-from cdt_fast.fields import Fields, leaves
 
 
 @dataclass(frozen=True)

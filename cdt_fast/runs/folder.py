@@ -11,18 +11,17 @@ from typing import Any
 import filelock
 from torch import Tensor
 
-from cdt_fast.config import flag
-from cdt_fast.errors import InputError
-from cdt_fast.runs.board import Board
-from cdt_fast.runs.files import (
+from cdt_fast.acting.tensor_file import (
     check_shapes,
     check_sum,
     load_header,
     load_tensors,
-    naming,
     save_tensors,
-    write_atomically,
 )
+from cdt_fast.config import flag
+from cdt_fast.errors import InputError
+from cdt_fast.files import naming, write_atomically
+from cdt_fast.runs.board import Board
 
 VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cdt_fast.data.store import Dataset
-from cdt_fast.fields import column_names
-from cdt_fast.runs.files import write_atomically
+from cdt_fast.envs.fields import column_names
+from cdt_fast.files import write_atomically
 from cdt_fast.runs.folder import Row
 
 if TYPE_CHECKING:

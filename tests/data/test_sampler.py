@@ -7,10 +7,10 @@ import torch
 
 from cdt_fast import _C, load_dataset
 from cdt_fast.config import Settings
-from cdt_fast.data.gpu_feeds import SLOTS, StreamingFeed
 from cdt_fast.data.sampler import HostSampler, empty_batch
+from cdt_fast.engine.gpu_feeds import SLOTS, StreamingFeed
 from cdt_fast.ops.stream import random_bits
-from cdt_fast.units import fit_units
+from cdt_fast.training.units import fit_units
 from tests.helpers import episodes, write_hdf5
 
 hypothesis = pytest.importorskip("hypothesis")

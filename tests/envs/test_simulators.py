@@ -8,7 +8,7 @@ from cdt_fast.envs import simulators
 from cdt_fast.envs.tasks import find_task, old_versions_allowed
 from cdt_fast.errors import InputError
 from tests.helpers import tiny_trainer
-from tests.test_trainer import interrupted
+from tests.training.test_trainer import interrupted
 
 gymnasium = pytest.importorskip("gymnasium")
 pytest.importorskip("mujoco")

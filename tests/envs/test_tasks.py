@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cdt_fast import Policy, load_dataset
+from cdt_fast.engine.selfcheck import shake
 from cdt_fast.errors import InputError
-from cdt_fast.selfcheck import shake
 from tests.helpers import episodes, tiny_trainer
 
 gymnasium = pytest.importorskip("gymnasium")
@@ -70,7 +70,7 @@ def test_a_video_has_a_frame_for_each_step(name, cart_run, cli, tmp_path):
 
 def test_the_camera_follows_a_robot_that_runs():
     pytest.importorskip("mujoco")
-    from cdt_fast.envs.film import follow_the_robot
+    from cdt_fast.evaluation.film import follow_the_robot
 
     runner, arm = (gymnasium.make(name).unwrapped for name in ("Walker2d-v5", "Reacher-v5"))
     follow_the_robot(runner)
@@ -90,7 +90,7 @@ def test_a_policy_file_cannot_name_a_module_to_import(cart_run):
     import dataclasses
     import sys
 
-    from cdt_fast.matching import task_of_policy
+    from cdt_fast.training.matching import task_of_policy
 
     contents = dataclasses.replace(Policy.load(cart_run["out"]).contents, env="this:Cart-v0")
     with pytest.raises(InputError, match="no such task"):

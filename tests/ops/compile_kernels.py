@@ -19,10 +19,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cdt_fast.actor import Actor
-from cdt_fast.algorithm import Learner
+from cdt_fast.acting.actor import Actor
 from cdt_fast.config import Settings
-from cdt_fast.ops.runtime import choose_runtime
+from cdt_fast.engine.runtime import choose_runtime
+from cdt_fast.method.learner import Learner
 from cdt_fast.ops.triton.layer.rule import Tuning
 from tests.helpers import architecture, random_batch
 

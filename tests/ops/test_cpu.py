@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from cdt_fast import _C
+from cdt_fast.engine import runtime
+from cdt_fast.engine.parity import relative_error
+from cdt_fast.engine.selfcheck import shake
 from cdt_fast.errors import InputError
-from cdt_fast.ops import matmul, runtime, tape
-from cdt_fast.ops.cpu import CpuKernels
-from cdt_fast.ops.parity import relative_error
-from cdt_fast.selfcheck import shake
+from cdt_fast.ops.cpu import matmul, tape
+from cdt_fast.ops.cpu.kernels import CpuKernels
 from tests.helpers import VARIANTS, assert_same_tensors, tiny_trainer
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
@@ -45,7 +46,7 @@ def test_the_callers_default_dtype_does_not_reach_the_kernels(logs):
 @pytest.mark.parametrize("limit", ["affinity", "OMP_NUM_THREADS"])
 def test_a_limit_on_threads_is_respected(limit):
     env = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    code = "from cdt_fast.ops.runtime import choose_runtime as c; print(c('cpu').ops.shards)"
+    code = "from cdt_fast.engine.runtime import choose_runtime as c; print(c('cpu').ops.shards)"
     if limit == "affinity":
         code = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {code}"
     else:

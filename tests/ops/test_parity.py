@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from cdt_fast.algorithm import Learner
 from cdt_fast.config import Settings
+from cdt_fast.engine.parity import Recorder, differences, distinct
+from cdt_fast.engine.runtime import triton_runtime
+from cdt_fast.engine.selfcheck import shake, tolerance
+from cdt_fast.method.learner import Learner
 from cdt_fast.ops.interface import OPS, Head, Weight
-from cdt_fast.ops.parity import Recorder, differences, distinct
-from cdt_fast.ops.runtime import triton_runtime
-from cdt_fast.selfcheck import shake, tolerance
 from tests.helpers import (
     BACKENDS,
     FAST_BACKENDS,

@@ -91,9 +91,9 @@ def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs,
 def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-    from cdt_fast.study import cluster
-    from cdt_fast.study.job import Order
-    from tests.test_trainer import interrupted, tiny_trainer
+    from cdt_fast.study.sweep import cluster
+    from cdt_fast.study.sweep.job import Order
+    from tests.training.test_trainer import interrupted, tiny_trainer
 
     flags = {"steps": 12, "checkpoint_every": 4, "log_every": 2}
     whole = tiny_trainer(logs, **flags, out=tmp_path / "whole")

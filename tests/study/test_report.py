@@ -8,9 +8,9 @@ import pytest
 from cdt_fast.config import Settings
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder
-from cdt_fast.study.grid import Run
-from cdt_fast.study.manifest import Manifest
-from cdt_fast.study.statistics import critical_t, estimate
+from cdt_fast.study.report.statistics import critical_t, estimate
+from cdt_fast.study.sweep.grid import Run
+from cdt_fast.study.sweep.manifest import Manifest
 from tests.helpers import tiny_trainer
 
 pytest.importorskip("jinja2")
@@ -18,7 +18,7 @@ pytest.importorskip("jinja2")
 
 def report(folder, scores):
     """`scores` has each run's evaluations in order, or None for a run that did not finish."""
-    from cdt_fast.study.report import write_report
+    from cdt_fast.study.report.write import write_report
 
     folder.mkdir(exist_ok=True)
     Manifest(vars(Settings()), list(scores)).save(folder)
@@ -140,7 +140,7 @@ def test_a_name_with_markup_or_a_formula_stays_text(tmp_path):
 
 
 def test_runs_made_one_by_one_share_a_table_only_if_they_are_alike(logs, tmp_path):
-    from cdt_fast.study.report import write_report
+    from cdt_fast.study.report.write import write_report
 
     summaries = [tiny_trainer(logs, steps=2, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
     (cell,) = write_report(tmp_path / "r")["cells"]

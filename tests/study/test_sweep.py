@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from cdt_fast.config import TrainConfig
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
-from cdt_fast.study.grid import Grid, Run, list_runs
-from cdt_fast.study.local import LocalExecutor
-from cdt_fast.study.sweep import sweep
+from cdt_fast.study.sweep.grid import Grid, Run, list_runs
+from cdt_fast.study.sweep.local import LocalExecutor
+from cdt_fast.study.sweep.run import sweep
 from tests.helpers import TINY, assert_same_tensors, episodes, write_hdf5
 
 SMALL = "--device cpu --width 8 --context 3 --batch-size 4 --layers 1"

@@ -15,8 +15,8 @@ from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
 from cdt_fast.data.readers.steps import WORDS, Block, assemble, discrete_actions, record_columns
 from cdt_fast.data.store import Chunk
+from cdt_fast.envs.fields import leaves
 from cdt_fast.errors import InputError
-from cdt_fast.fields import leaves
 
 Opener = Callable[[str, Any], Any]  # from a name and a value to something with a shape, to slice
 

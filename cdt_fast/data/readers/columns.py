@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cdt_fast.config import NONE, Layout, flag
+from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
-from cdt_fast.fields import listing
 
 
 def _numbered(*things: str) -> tuple[str, ...]:

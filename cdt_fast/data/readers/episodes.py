@@ -11,8 +11,8 @@ from cdt_fast.config import NONE, Layout
 from cdt_fast.data.readers.ledger import Ledger, Role
 from cdt_fast.data.readers.order import Rows, changes
 from cdt_fast.data.writer import Arrangement
+from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
-from cdt_fast.fields import listing
 
 ONE_STEP = "If these really are episodes of one step, add --one-step-episodes."
 NEWEST_FIRST = "If the newest row comes first, turn the rows round."

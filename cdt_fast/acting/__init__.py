@@ -1,0 +1,1 @@
+"""A trained policy: its file, its step, `Policy`, and the ONNX export."""

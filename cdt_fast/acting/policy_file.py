@@ -1,0 +1,120 @@
+"""policy.safetensors: all that acting needs."""
+
+import dataclasses
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cdt_fast.acting.tensor_file import check_shapes, check_sum, load_tensors, save_tensors
+from cdt_fast.config import Variant, within_limits
+from cdt_fast.data.scaling import Scaling
+from cdt_fast.envs.fields import Fields
+from cdt_fast.errors import InputError
+from cdt_fast.method.networks import Architecture, roles, weight_shapes
+
+NAME = "policy.safetensors"
+VERSION = 1
+COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
+OPTIONAL = ("observation_fields", "action_fields", "reference_returns", *COUNTS)
+MAX_TIME_STEPS = 4_096
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    variant: str
+    env: str | None
+    target_return: float
+    size: Architecture
+    scaling: Scaling
+    weights: dict[str, Tensor]  # as `role.name`
+    observation_fields: Fields = ()
+    action_fields: Fields = ()
+    horizon: int = 0  # these two are the task's as the run had it, which the dataset may decide
+    reference_returns: tuple[float, float] | None = None
+    longest_episode: int = 0  # this and the rest are 0 in files that did not record them
+    steps_trained: int = 0
+    steps_planned: int = 0
+
+    @property
+    def lap_steps(self) -> int:
+        """How long the networks know an episode to last."""
+        longest = self.longest_episode
+        if not longest and self.size.time_steps == MAX_TIME_STEPS:
+            # The table was cut short. This many mean rewards make up the data's largest return.
+            scale, mean = self.scaling.return_scale.item(), self.scaling.reward_mean.item()
+            longest = round(min(scale / max(abs(mean), 1e-30), 2**31))
+        return max(longest, self.size.time_steps)
+
+    def training_note(self) -> str:
+        """Empty if its run went to the end."""
+        if self.steps_trained >= self.steps_planned:
+            return ""
+        return (
+            f"This policy is from step {self.steps_trained:,} of {self.steps_planned:,}: its run "
+            "has not finished. `train --resume` continues it."
+        )
+
+
+def save_policy_file(path: Path, contents: PolicyFile) -> None:
+    scaling = {f"scaling.{name}": torch.tensor(x) for name, x in vars(contents.scaling).items()}
+    header = {
+        "variant": contents.variant,
+        "env": contents.env,
+        "target_return": contents.target_return,
+        "architecture": dataclasses.asdict(contents.size),
+        **{name: getattr(contents, name) for name in OPTIONAL},
+    }
+    save_tensors(path, "policy", VERSION, contents.weights | scaling, header)
+
+
+def load_policy_file(path: Path) -> PolicyFile:
+    path = path / NAME if path.is_dir() else path
+    tensors, header = load_tensors(path, "policy", VERSION)
+    try:
+        variant, env, size = (
+            header["variant"],
+            header["env"],
+            Architecture(**header["architecture"]),
+        )
+        target = within_limits("target_return", header["target_return"], False, "target_return")
+        # Kernels trust these sizes, so a file must not get past here with a wrong one.
+        for name in ("context", "width", "layers", "heads"):
+            within_limits(name, getattr(size, name), called=name)
+        if not all(type(value) is int and value > 0 for value in vars(size).values()):
+            raise ValueError("a size is not a positive whole number")
+        if size.width % size.heads:
+            raise ValueError("the heads do not divide the width")
+        if variant not in typing.get_args(Variant) or not isinstance(env, str | None):
+            raise ValueError("the variant or task is unknown")
+        optional = _optional_facts(header, size)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{path}: its header is damaged ({error}).") from error
+
+    scaling_shapes = Scaling.shapes(size.observation_dim, size.action_dim)
+    shapes = {f"scaling.{name}": shape for name, shape in scaling_shapes.items()}
+    for role in roles(variant):
+        shapes |= {f"{role}.{name}": shape for name, shape in weight_shapes(size, role).items()}
+    stored, tensors = tensors, {name: tensor.float() for name, tensor in tensors.items()}
+    check_shapes(path, tensors, shapes)
+    check_sum(path, stored, header)
+    scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
+    return PolicyFile(variant, env, target, size, scaling, tensors, **optional)
+
+
+def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any]:
+    facts: dict[str, Any] = {name: int(header.get(name, 0)) for name in COUNTS}
+    if not all(0 <= count <= 2**62 for count in facts.values()):
+        raise ValueError("a count is out of range")
+    for role in ("observation", "action"):
+        fields = tuple((str(name), int(width)) for name, width in header.get(f"{role}_fields", ()))
+        if fields and sum(width for _, width in fields) != getattr(size, f"{role}_dim"):
+            raise ValueError(f"the {role}'s fields do not add up to its size")
+        facts[f"{role}_fields"] = fields
+    if header.get("reference_returns"):
+        low, high = map(float, header["reference_returns"])
+        facts["reference_returns"] = low, high
+    return facts

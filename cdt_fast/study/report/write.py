@@ -1,0 +1,55 @@
+"""Writes a folder's report: tables in three formats, the figure, and one web page."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from cdt_fast.data.readers.columns import listing
+from cdt_fast.files import write_atomically
+from cdt_fast.study.report import markup
+from cdt_fast.study.report.analysis import Record, analyse
+from cdt_fast.study.report.figure import plot_study
+from cdt_fast.study.report.results import load_results
+from cdt_fast.study.report.tables import make_tables
+
+
+def write_report(folder: Path) -> Record:
+    results = load_results(folder)
+    facts = analyse(results)
+    tables, headline = make_tables(facts), describe_study(facts)
+    image = plot_study(folder / "curves.png", results, headline)
+
+    notes = [headline, *facts["runtimes"], *facts["simulators"]]
+    if facts["missing"]:
+        names = listing(facts["missing"], most=3)
+        notes.append(f"Missing {len(facts['missing'])} of {facts['runs']} runs: {names}.")
+    preface = "".join(f"- {markup.markdown_text(note)}\n" for note in notes)
+    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+        name=folder.resolve().name,
+        notes=notes,
+        tables=tables,
+        settings=facts["settings"],
+        image=base64.b64encode(image).decode(),
+    )
+    files = {
+        "table.md": "\n".join([preface, *map(markup.markdown, tables)]),
+        "table.csv": markup.comma_separated(facts["cells"]),
+        "table.tex": markup.latex(tables[0], headline),
+        "report.html": page,
+    }
+    for name, text in files.items():
+        write_atomically(folder / name, text.encode(errors="replace"))
+    return facts
+
+
+def describe_study(facts: Record) -> str:
+    """What a table or a figure must say wherever it is copied to."""
+    is_builtin = any(cell["dataset"].startswith("builtin:") for cell in facts["cells"])
+    size = "{steps:,} steps, width {width}, {layers} layers, context {context}.".format(
+        **facts["settings"]
+    )
+    if len(facts["releases"]) > 1:
+        size += f" Its runs come from cdt-fast {' and '.join(facts['releases'])}."
+    return f"Built-in data, not D4RL. {size}" if is_builtin else size

@@ -1,0 +1,45 @@
+"""How a sweep's runs compute. It decides their weights' last bits, so later runs keep to it."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cdt_fast.config import TrainConfig, flag
+from cdt_fast.errors import InputError
+from cdt_fast.runs import folder
+from cdt_fast.study.sweep import manifest
+from cdt_fast.training.resuming import CHOICES
+
+
+class Arithmetic(NamedTuple):
+    shared: TrainConfig
+    threads: int | None  # None leaves it to the executor
+    simd: str | None = None  # None leaves it to the processor
+
+
+def keep_arithmetic(out: Path, shared: TrainConfig, threads: int | None) -> Arithmetic:
+    """What the flags leave open comes from the runs in `out`. A flag that differs is refused."""
+    used = _used(out)
+    if used is None:
+        return Arithmetic(shared, threads)
+    kept = {x: used[x] for x in (*CHOICES, "threads") if used.get(x)}
+    given = {name: getattr(shared, name, threads) for name in kept}
+    for name, value in given.items():
+        if value not in ("auto", None) and str(value).partition(":")[0] != str(kept[name]):
+            raise manifest.other_setting(out, name, kept[name], value, f"Leave out {flag(name)}")
+    if used["precision"] == "bf16":  # it has one library, and takes no --matmul
+        del given["matmul"]
+    shared = dataclasses.replace(shared, **{x: kept[x] for x in given if given[x] == "auto"})
+    return Arithmetic(shared, kept.get("threads", threads), used["simd"])
+
+
+def _used(out: Path) -> dict[str, Any] | None:
+    """From the first run that says. Threads count on a CPU alone."""
+    if not (out / manifest.NAME).is_file():
+        return None
+    for run in manifest.Manifest.load(out).runs:
+        with contextlib.suppress(InputError):  # a damaged one
+            if setup := folder.setup_from_config(out / run.name / "config.json"):
+                return setup
+    return None

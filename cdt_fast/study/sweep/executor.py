@@ -1,0 +1,37 @@
+"""What a sweep asks of the machines that do its runs."""
+
+from collections.abc import Generator
+from typing import NamedTuple, Protocol
+
+from cdt_fast.data.store import Dataset
+from cdt_fast.study.sweep.job import Order
+
+
+class Job(NamedTuple):
+    order: Order
+    data: Dataset
+
+
+class Stepped(NamedTuple):
+    job: Job
+    steps: int
+
+
+class Ended(NamedTuple):
+    job: Job
+    error: str | None
+
+
+class Stalled(NamedTuple):
+    cause: str
+
+
+Event = Stepped | Ended | Stalled
+
+
+class Executor(Protocol):
+    on_gpu: bool
+    description: str
+
+    def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
+        """One `Ended` for each job, once its folder is filled. Closing it stops the jobs."""

@@ -1,0 +1,75 @@
+"""One run of a sweep: the function that a local process and a Ray task both call."""
+
+import dataclasses
+import time
+import typing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from cdt_fast.config import RewardSource, TrainConfig
+from cdt_fast.data.store import Dataset
+from cdt_fast.errors import CdtError
+from cdt_fast.evaluation.rollout import evaluate
+from cdt_fast.reporter import SILENT, Reporter
+from cdt_fast.runs import folder
+from cdt_fast.study.sweep.manifest import RESULT
+from cdt_fast.training.interrupts import Interrupts
+from cdt_fast.training.trainer import Trainer
+
+CONTROLS = ("true", "mean")
+
+
+class Order(NamedTuple):
+    config: TrainConfig
+    out: Path
+    target_returns: tuple[float, ...] = ()
+
+
+def run_job(
+    order: Order,
+    threads: int,
+    reporter: Reporter = SILENT,
+    data: Dataset | None = None,
+    interrupts: Interrupts | None = None,
+) -> str | None:
+    """Train or resume the run, then evaluate its controls. Returns why it failed, if it did."""
+    torch.set_num_threads(threads)  # sums are split by thread, so the count decides the last bits
+    started, cpu_started = time.monotonic(), time.process_time()
+    try:
+        order.out.mkdir(parents=True, exist_ok=True)
+        config = dataclasses.replace(order.config, out=order.out, resume=True)
+        trainer = Trainer(config, reporter, data)
+        trainer.fit(interrupts)
+        controls = _controls(trainer, order.target_returns, interrupts)
+        times = {
+            "seconds": time.monotonic() - started,
+            "cpu_seconds": time.process_time() - cpu_started,
+        }
+        folder.RunFolder(order.out).write_json(RESULT, controls | times)
+    except (CdtError, OSError) as error:
+        return str(error)
+    except Exception as error:  # such as a GPU out of memory: the other runs must go on
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _controls(
+    trainer: Trainer, targets: tuple[float, ...], interrupts: Interrupts | None
+) -> dict[str, Any]:
+    """The policy with other reward sources and targets, from its own evaluation's starts."""
+    task, settings = trainer.plan.task, trainer.settings
+    if task is None or not settings.eval_episodes:
+        return {}
+
+    def scores(source: str, target: float | None = None) -> dict[str, float | None]:
+        policy, check = trainer.policy(source), interrupts.check if interrupts else None
+        return evaluate(policy, task, settings.eval_episodes, settings.seed, target, check)
+
+    is_dt = settings.variant == "dt"
+    sources = ("true", "mean", "zero") if is_dt else typing.get_args(RewardSource)
+    return {
+        "controls": {source: scores(source) for source in CONTROLS if not is_dt},
+        "targets": {source: [scores(source, x) for x in targets] for source in sources if targets},
+    }

@@ -1,0 +1,80 @@
+"""What a resumed run takes over from its checkpoint, so that it goes on as it began."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cdt_fast import _C
+from cdt_fast.config import TrainConfig, flag
+from cdt_fast.engine.runtime import Runtime, choose_runtime
+from cdt_fast.errors import InputError
+from cdt_fast.ops.cpu.kernels import CpuKernels
+from cdt_fast.ops.fused import FusedOps
+
+# Their defaults differ between releases or machines.
+KEPT = ("holdout", "alpha_min", "target_return", "preset")
+CHOICES = ("device", "backend", "precision", "matmul", "kernels")
+
+
+def arithmetic(runtime: Runtime) -> dict[str, Any]:
+    """All that decides the weights' last bits, beside the machine."""
+    on_cpu = runtime.device.type == "cpu"
+    facts = {name: getattr(runtime, name) for name in (*CHOICES, "simd")}
+    return facts | {
+        "device": runtime.device.type,
+        "threads": torch.get_num_threads() if on_cpu else None,
+    }
+
+
+def kept_settings(config: TrainConfig, saved: Mapping[str, Any]) -> TrainConfig:
+    unset = [name for name in KEPT if getattr(config, name) in (None, "auto") and name in saved]
+    return dataclasses.replace(config, **{name: saved[name] for name in unset})
+
+
+def moves(config: TrainConfig, saved: Mapping[str, Any]) -> bool:
+    """Whether the user asks for another back end or kind of device than the run's."""
+    return not {"backend", "device"}.isdisjoint(_changes(config, saved))
+
+
+def run_runtime(config: TrainConfig, saved: Mapping[str, Any]) -> Runtime:
+    """The recorded one, if there is one and the run does not move."""
+    asked = [getattr(config, name) for name in CHOICES]
+    if "backend" not in saved or moves(config, saved):
+        return choose_runtime(*asked)
+    changes = _changes(config, saved)
+    device = saved["device"] if config.device == "auto" else config.device
+    matmul = saved["matmul"] if saved["precision"] == "fp32" else None
+    try:
+        fine = matmul or "auto", saved.get("kernels") or "auto"
+        runtime = choose_runtime(device, saved["backend"], saved["precision"], *fine)
+    except InputError as error:
+        if changes:  # this machine cannot do as the run did, and the user has said what to do
+            return choose_runtime(*asked)
+        raise InputError(
+            f"{config.out}: this machine cannot compute as the run did: {error} "
+            "To go on in another way, give that flag another value."
+        ) from error
+    for name in changes:
+        raise InputError(
+            f"{config.out}: this run has {flag(name)} {saved[name]}, not {getattr(config, name)}. "
+            "Resume with the flags that started it."
+        )
+    if (simd := saved["simd"]) != runtime.simd and simd in _C.SIMD_LEVELS:
+        kernels = CpuKernels(simd, saved["matmul"], runtime.precision, runtime.ops.shards)
+        runtime = dataclasses.replace(runtime, ops=FusedOps(kernels), simd=simd)
+    return runtime
+
+
+def departures(runtime: Runtime, saved: Mapping[str, Any]) -> list[str]:
+    """A note, if the run does not go on with the arithmetic that it began with."""
+    now = arithmetic(runtime)
+    changed = [f"{x} {saved[x]}" for x in now if saved.get(x) not in (None, now[x])]
+    note = f"the run began with {', '.join(changed)}, so it will not equal an unbroken one exactly"
+    return [note] if changed else []
+
+
+def _changes(config: TrainConfig, saved: Mapping[str, Any]) -> list[str]:
+    asked = {name: str(getattr(config, name)).partition(":")[0] for name in CHOICES}
+    return [name for name, x in asked.items() if x not in ("auto", saved.get(name, x))]

@@ -1,0 +1,109 @@
+"""The scales, sizes and targets that follow from a task and its data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cdt_fast.acting.policy_file import MAX_TIME_STEPS
+from cdt_fast.data.scaling import Scaling
+from cdt_fast.data.store import Dataset
+from cdt_fast.envs.fields import column_names
+from cdt_fast.envs.tasks import Task
+from cdt_fast.errors import InputError
+
+PAPER_THRESHOLD, PAPER_ACTION_DIM = 0.38, 6
+PAPER_RETURN_SCALE = 1_000.0
+SAMPLED_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Units:
+    scaling: Scaling
+    time_steps: int
+    target_return: float
+    target_origin: str
+    action_error_threshold: float
+    clipped_actions: int  # logged numbers that lie outside the task's bounds
+
+
+def fit_units(data: Dataset, task: Task | None) -> Units:
+    action_dim = data.actions.shape[1]
+    low, high = data.statistic("actions", "min"), data.statistic("actions", "max")
+    clipped = 0
+    if task is not None:
+        bounds = np.array([task.action_low, task.action_high], np.float32)
+        if (low < bounds[0]).any() or (high > bounds[1]).any():
+            parts = np.array_split(data.actions, len(data.actions) // 100_000 + 1)
+            clipped = sum(int(((part < bounds[0]) | (part > bounds[1])).sum()) for part in parts)
+        low, high = np.where(np.isfinite(bounds), bounds, np.clip([low, high], *bounds))
+
+    if task is not None and task.target_return is not None:
+        return_scale, time_steps = PAPER_RETURN_SCALE, task.horizon
+        target, origin, threshold = task.target_return, "the paper's", PAPER_THRESHOLD
+    else:
+        # Not only whole episodes' returns: rewards of both signs can cancel in those.
+        return_scale = float(max(data.returns_to_go.max(), -data.returns_to_go.min()))
+        time_steps = min(int(np.diff(data.episode_starts).max()), MAX_TIME_STEPS)
+        target = float(data.episode_returns[~fragments(data)].max())
+        origin = "that of the best whole episode"
+        threshold = PAPER_THRESHOLD * action_dim / PAPER_ACTION_DIM
+
+    scaling = Scaling(
+        data.statistic("observations", "mean"),
+        data.spread("observations"),
+        low,
+        high,
+        data.statistic("rewards", "mean"),
+        data.spread("rewards"),
+        np.array([return_scale], np.float32),
+    )
+    return Units(scaling, time_steps, target, origin, threshold, clipped)
+
+
+def fragments(data: Dataset) -> np.ndarray:
+    """Which episodes were cut short, so that their returns are no target. Never all of them."""
+    lengths = np.diff(data.episode_starts)
+    cut = np.zeros(len(lengths), bool)
+    cut[-1] = data.manifest["unfinished_steps"] > 0 and lengths[-1] < lengths.max()
+    if data.statistic("rewards", "mean") >= 0:  # a cut only flatters an episode of costs
+        return cut
+    usual = np.median(lengths)
+    cut[[0, -1]] |= lengths[[0, -1]] < usual  # a log begins and stops anywhere
+    # Where episodes have a set length, shorter ones stopped early, or else reached a goal. The last
+    # step to a goal has one of the best rewards.
+    set_length = np.sort(lengths)[np.searchsorted(np.cumsum(np.sort(lengths)), lengths.sum() / 2)]
+    short = lengths < set_length
+    if (short & ~cut).any() and 2 * lengths[lengths == set_length].sum() > lengths.sum():
+        last_rewards = data.rewards[data.episode_starts[1:][short & ~cut] - 1]
+        if np.median(last_rewards) < np.quantile(_sample(data.rewards), 0.95):
+            cut |= short
+    return cut
+
+
+def check_action_units(data: Dataset, task: Task) -> None:
+    """Refuses actions that clipping would wipe out.
+
+    A simulator clips for itself, so real logs often lie outside its bounds, but mostly not by far.
+    """
+    low, high = np.array([task.action_low, task.action_high])
+    actions = _sample(data.actions)
+    outside = np.abs(actions - actions.clip(low, high))
+    excess = outside / np.maximum(high - low, 1e-30)  # in ranges
+    used = actions != 0  # an actuator at rest says nothing of its unit
+    far = (excess > 1.5).sum(0) / np.maximum(used.sum(0), 1)
+    if far.max() <= 0.5 and (excess > 0.25).sum() <= 0.6 * used.sum():
+        return
+    i = int(np.argmax((excess > 0.25).sum(0) if far.max() <= 0.5 else far))
+    name = column_names(data.fields("action"), len(low), "action")[i]
+    least, most = (data.statistic("actions", x)[i] for x in ("min", "max"))
+    raise InputError(
+        f"{data.source}: {name} runs from {least:.4g} to {most:.4g}, but {task.env_id} takes "
+        f"{low[i]:.4g} to {high[i]:.4g}, so most of it would be clipped. Convert the actions to "
+        "the task's units, or leave out --env to train in the log's own."
+    )
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    if len(array) <= SAMPLED_ROWS:
+        return np.asarray(array)
+    return array[np.sort(np.random.default_rng(0).integers(len(array), size=SAMPLED_ROWS))]

@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from cdt_fast.engine.selfcheck import shake
+from tests.helpers import episodes, tiny_trainer
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def make(**flags):
+        from cdt_fast.acting.export import export_onnx
+
+        arrays = episodes([9, 7, 8])  # fewer rows of time steps than the episode played has
+        arrays["observations"] = arrays["observations"] * [1, 50, 0, 0.01, 1] + [0, 300, 2, 0, -9]
+        arrays["actions"] = arrays["actions"] * [2, 0.1, 1] + [5, 0, -1]
+        trainer = tiny_trainer(arrays, **flags)
+        shake(trainer.engine.learner)
+        export_onnx(trainer.policy().contents, tmp_path / "policy.onnx")
+        return trainer.policy(), onnxruntime.InferenceSession(tmp_path / "policy.onnx"), arrays
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"variant": "dt"}, {"context": 1, "layers": 1}, {"context": 30, "heads": 3, "layers": 3}],
+)
+def test_the_onnx_file_acts_like_the_policy(flags, exported):
+    policy, session, arrays = exported(**flags)
+    state, reward = np.zeros(session.get_inputs()[1].shape), np.nan  # no reward before the start
+    policy.reset(12.5)
+    for observation, next_reward in zip(arrays["observations"], arrays["rewards"], strict=True):
+        inputs = {"observation": np.float32(observation), "target_return": np.float32([12.5])}
+        inputs |= {"last_reward": np.float32([reward])} if policy.needs_rewards else {}
+        action, state, *estimate = session.run(None, inputs | {"state": state})
+        np.testing.assert_allclose(action, policy.act(observation), atol=2e-5, rtol=0)
+        policy.observe(reward := next_reward)
+    expected = [] if policy.needs_rewards else [policy.estimated_return]
+    assert [x.item() for x in estimate] == pytest.approx(expected, rel=1e-4)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["variant"]) == policy.variant
+
+
+@pytest.mark.parametrize(("column", "value"), [(0, np.nan), (1, np.inf), (2, np.nan), (3, 3e38)])
+def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(column, value, exported):
+    _, session, arrays = exported()
+    inputs = {
+        "observation": np.float32(arrays["observations"][0]),
+        "target_return": np.ones(1, "f"),
+    }
+    _, state, _ = session.run(None, inputs | {"state": np.zeros(session.get_inputs()[1].shape)})
+    inputs["observation"][column] = value
+    action, after, _ = session.run(None, inputs | {"state": state})
+    assert np.isnan(action).all() and np.array_equal(after, state)
+
+
+def test_the_lines_that_export_prints_run_without_torch(logs, tmp_path, cli):
+    trainer = tiny_trainer(logs, steps=3, out=tmp_path / "run")
+    trainer.fit()
+    status, out, _ = cli("export run --out deploy/a.onnx")
+    assert status == 0
+    lines = ["import sys; sys.modules.update(torch=None, cdt_fast=None); observation = [0.5] * 5"]
+    lines += [line.strip() for line in out.splitlines() if line.startswith("    ")]
+    printed = subprocess.check_output([sys.executable, "-c", "\n".join([*lines, "print(*action)"])])
+    expected = trainer.policy().act([0.5] * 5)
+    np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=1e-5)
