@@ -24,6 +24,7 @@ lint: $(INSTALLED)
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
 	$(VENV)/mypy
+	$(VENV)/lint-imports --no-logo
 
 bench: $(INSTALLED)
 	$(VENV)/python -m bench.report $(ARGS)

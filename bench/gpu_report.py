@@ -18,6 +18,7 @@ from bench.figures import RESULTS, Figures, machine, table
 from bench.stages import run_stage
 
 STAGE_SECONDS = 420  # leaves a minute to build the extension and to start
+GPU_TESTS = ("engine/test_gpu", "training/test_overlap", "ops/test_parity")
 PRECISIONS = ("tf32", "bf16")
 
 
@@ -33,11 +34,7 @@ def stages(rig):
 
     return {
         "step": timed("paper step") | {"self-check": each(jobs.checked, PRECISIONS)},
-        "tests": {
-            "tests": {
-                "gpu": tests("gpu", "engine/test_gpu", "training/test_overlap", "ops/test_parity")
-            }
-        },
+        "tests": {"tests": {"gpu": tests("gpu", *GPU_TESTS)}},
         "compiled": timed("paper step, against the compiler"),
         "main": {
             "main job": {
@@ -50,7 +47,11 @@ def stages(rig):
         "profile": {"microseconds in each kernel": each(jobs.profiled, PRECISIONS)},
         "tuning": timed(*(f"tuning in {precision}" for precision in PRECISIONS)),
         "parity": {"tests of each op": {"triton": tests("triton and not gpu", "ops/test_parity")}},
-        "oracle": {"tests of whole steps": {"triton": tests("triton", "method/test_algorithm")}},
+        "oracle": {
+            "tests of whole steps": {
+                "triton": tests("triton", "method/test_algorithm", "method/test_variants")
+            }
+        },
         "ops": timed("what each optimisation buys", "quick step") | ops.groups(rig),
         "acting": acting.groups(rig),
     }
@@ -73,6 +74,7 @@ def main():
     if args.rehearse:  # its times say nothing, so they stay apart from the results
         rig, kind, folder, rounds = REHEARSAL, "rehearsal", Path("runs"), 0
         os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("CDT_FAST_CACHE", str(Path("runs/cache").resolve()))  # for all stages
     facts, failed = machine(rig), []
     print(json.dumps(facts, indent=2))
     figures = Figures(kind, facts, args.out or folder)

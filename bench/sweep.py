@@ -14,11 +14,12 @@ TARGET = 1.7
 SERIAL = """
 import sys
 from pathlib import Path
-from cdt_fast import TrainConfig
+from cdt_fast import TrainConfig, load_dataset
 from cdt_fast.study.sweep.job import Order, run_job
+data = load_dataset("builtin:medium", "hopper")
 for seed in sys.argv[3:]:
     config = TrainConfig("hopper", seed=int(seed), device="cpu", steps=int(sys.argv[2]))
-    assert run_job(Order(config, Path(sys.argv[1], seed)), threads=1) is None
+    assert run_job(Order(config, Path(sys.argv[1], seed)), 1, data) is None
 """
 
 

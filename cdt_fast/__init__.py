@@ -8,9 +8,26 @@ if TYPE_CHECKING:
     from cdt_fast.config import TrainConfig
     from cdt_fast.data.sources import load_dataset
     from cdt_fast.errors import CdtError
+    from cdt_fast.method.declaration import Network, Variant
+    from cdt_fast.method.variants import BC, CDT, DT, DTCR, DTR
+    from cdt_fast.training.listeners import Listener
     from cdt_fast.training.trainer import Trainer
 
-__all__ = ["CdtError", "Policy", "TrainConfig", "Trainer", "load_dataset"]
+__all__ = [
+    "BC",
+    "CDT",
+    "DT",
+    "DTCR",
+    "DTR",
+    "CdtError",
+    "Listener",
+    "Network",
+    "Policy",
+    "TrainConfig",
+    "Trainer",
+    "Variant",
+    "load_dataset",
+]
 
 # Imported on first use: `--help` needs no torch, and a deployed policy no trainer.
 _HOMES = {
@@ -18,7 +35,10 @@ _HOMES = {
     "Policy": "acting.policy",
     "TrainConfig": "config",
     "Trainer": "training.trainer",
+    "Listener": "training.listeners",
     "load_dataset": "data.sources",
+    **dict.fromkeys(("Network", "Variant"), "method.declaration"),
+    **dict.fromkeys(("BC", "CDT", "DT", "DTCR", "DTR"), "method.variants"),
 }
 
 

@@ -13,15 +13,17 @@ from typing import Any, Literal
 
 from cdt_fast.errors import InputError
 
-Variant = Literal["cdt", "dt-cr", "dt-r", "dt"]
+VARIANT_NAME = r"[a-z][a-z0-9_-]{0,39}"  # it goes into the names of folders
 RewardSource = Literal["model", "true", "mean", "zero"]
 NONE = "none"  # in place of a column's name: ignore those with a usual name
 
 
 if typing.TYPE_CHECKING:
     Source = str | Path | Any  # from Python, also arrays or a loaded dataset
+    Method = str | Any  # from Python, also a Variant
 else:
     Source = str | Path
+    Method = str
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ class _RunFlags:
     """A path, d4rl:NAME, minari:ID, builtin:medium, builtin:medium-replay or the like."""
     dataset_steps: int | None = None
     """Size of built-in data. By default that of D4RL's set of the same name."""
-    variant: Variant = "cdt"
-    """The method, or one of the paper's three baselines."""
+    variant: Method = "cdt"
+    """The method, or a baseline."""
     preset: Literal["auto", "paper", "quick"] = "auto"
     """auto is paper on a GPU and quick on a CPU."""
     backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
@@ -165,7 +167,7 @@ class TrainConfig(Layout, _RunFlags):
 class Settings:
     """The hyperparameters once all are known. The defaults are the paper's."""
 
-    variant: Variant = "cdt"
+    variant: Method = "cdt"
     seed: int = 0
     action_error_threshold: float = 0.38
     steps: int = 100_000
@@ -287,6 +289,8 @@ def _checked(name: str, annotation: Any, value: Any) -> Any:
     literals = [x for x in options if typing.get_origin(x) is Literal]
     if name == "dataset" or (value is None and type(None) in options):
         return value  # a dataset's reader judges it
+    if name == "variant" and hasattr(value, "networks"):
+        return value  # a user's own, which `check_variant` judges
     if name in LIMITS:
         return within_limits(name, value, whole=int in options)
     if annotation == tuple[str, ...]:

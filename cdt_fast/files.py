@@ -12,7 +12,8 @@ def naming(path: Path) -> Iterator[Path]:
     try:
         yield path
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        place = str(error.filename or path).removesuffix(".partial")
+        raise OSError(error.errno, error.strerror or str(error), place) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:

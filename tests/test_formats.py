@@ -11,7 +11,7 @@ from cdt_fast import Policy, TrainConfig, Trainer
 from cdt_fast.data.store import open_store
 from tests.helpers import write_hdf5
 
-V1 = Path(__file__).parent / "formats/v1"
+V1, V2 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2))
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 
@@ -28,15 +28,23 @@ def test_a_version_1_policy_acts_as_it_did():
     assert policy.estimated_return == pytest.approx(EXPECTED["estimated_return"], rel=1e-5)
 
 
-def test_a_version_1_run_resumes_to_where_it_would_have_ended(tmp_path):
+def test_a_policy_that_declares_its_networks_acts_as_it_did():
+    policy, expected = Policy.load(V2 / "run"), json.loads((V2 / "expected.json").read_text())
+    actions = [policy.act(x) for x in open_store(V1 / "store", "v1").observations[:5]]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+
+
+@pytest.mark.parametrize("version", [V1, V2], ids=["1", "2"])
+def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_path):
+    expected = json.loads((version / "expected.json").read_text())
     data = open_store(V1 / "store", "v1")
     arrays = {name: getattr(data, name) for name in ("observations", "actions", "rewards")}
     ends = np.isin(np.arange(len(data.rewards)), data.episode_starts - 1)
     logs = write_hdf5(tmp_path / "logs.hdf5", arrays | {"terminals": ends})
-    run = shutil.copytree(V1 / "run", tmp_path / "run")
-    summary = Trainer(TrainConfig(dataset=logs, out=run, resume=True, **EXPECTED["flags"])).fit()
-    assert {name: summary[name] for name in EXPECTED["end"]} == pytest.approx(
-        EXPECTED["end"], rel=1e-3
+    run = shutil.copytree(version / "run", tmp_path / "run")
+    summary = Trainer(TrainConfig(dataset=logs, out=run, resume=True, **expected["flags"])).fit()
+    assert {name: summary[name] for name in expected["end"]} == pytest.approx(
+        expected["end"], rel=1e-3
     )
 
 
@@ -45,7 +53,7 @@ def test_a_version_1_sweep_is_reported_and_its_policy_keeps_its_columns(tmp_path
 
     folder = shutil.copytree(V1 / "sweep", tmp_path / "sweep")
     (run,) = folder.glob("*/")
-    (cell,) = write_report(folder)["cells"]
+    (cell,) = write_report(folder)[0]["cells"]
     assert cell["mean"] == json.loads((run / "summary.json").read_text())["return_mean"]
     assert cell["with_mean_reward"] < 0
     assert Policy.load(run).observation_fields == (("obs_cos", 1), ("obs_sin", 1), ("obs_speed", 1))

@@ -19,6 +19,7 @@ from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.envs.tasks import PAPER_TASKS, old_versions_allowed
 from cdt_fast.evaluation.rollout import evaluate
 from cdt_fast.method.learner import Learner
+from cdt_fast.method.variants import CDT
 from cdt_fast.training.units import fit_units
 
 EPISODES = 100
@@ -34,7 +35,7 @@ def _ours(rig):
     runtime, size = rig.runtime(), rig.architecture(rig.settings())
     weights = Learner(size, rig.settings(), runtime.ops, rig.device).weights()
     scaling = fit_units(rig.data(), None).scaling
-    return Policy(PolicyFile("cdt", None, 10.0, size, scaling, weights), runtime)
+    return Policy(PolicyFile("cdt", CDT.networks, None, 10.0, size, scaling, weights), runtime)
 
 
 def _plain(rig):

@@ -6,12 +6,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 from bench.common import TINY, need, scratch, wait
 from cdt_fast import TrainConfig, Trainer
+from cdt_fast.acting import check
 from cdt_fast.engine.selfcheck import self_check
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.sweep.grid import Grid, list_runs
@@ -25,8 +27,10 @@ SCORES = ("return_mean", "return_std", "data_return_mean", "steps_per_second", "
 def checked(rig, precision):
     """A fast step that is wrong has no figure worth keeping."""
     runtime = rig.runtime(precision=precision)
-    with runtime.active():
-        self_check(rig.engine(rig.settings(), runtime))
+    episodes = 2 if rig.rehearsal else check.EPISODES
+    with runtime.active(), mock.patch.object(check, "EPISODES", episodes):
+        self_check(engine := rig.engine(rig.settings(), runtime))
+        check.check_acting(engine)
     return {"passed": True}
 
 

@@ -9,8 +9,9 @@ from functools import partial
 import torch
 
 from bench.common import CPU
-from cdt_fast.engine.parity import Recorder, prepared
+from cdt_fast.engine.parity import PlainOps, Recorder, prepared
 from cdt_fast.method.learner import Learner
+from cdt_fast.method.losses import FUSED
 from cdt_fast.ops.interface import OPS, Weight
 
 
@@ -31,11 +32,12 @@ def _first_calls(rig):
 
 def _op(name, rig, backend):
     runtime = rig.runtime(backend)
-    args, leaves = prepared(_first_calls(rig)[name], runtime.ops)
-    function, pulls = getattr(runtime.ops, name), []
+    ops = PlainOps() if backend == "reference" else runtime.ops
+    args, leaves = prepared(_first_calls(rig)[name], ops)
+    function, pulls = getattr(ops, name), []
     inputs = [leaf.value if isinstance(leaf, Weight) else leaf for leaf in leaves]
     inputs = [x for x in inputs if x.requires_grad]
-    # The plain optimiser zeroes its gradient, and zeros would be no fair input.
+    # The plain optimiser shrinks its gradient in place, down to denormals.
     grads = args[0].grads.clone() if name == "adamw" else None
 
     def call():
@@ -56,6 +58,6 @@ def groups(rig):
             "plain": partial(_op, name, rig, "reference"),
             "fused": partial(_op, name, rig, "auto"),
         }
-        for name in OPS
+        for name in (*OPS, *FUSED)
         if (name, rig) != ("trunk", CPU)  # there it is the other ops in turn
     }

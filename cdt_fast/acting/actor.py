@@ -1,4 +1,4 @@
-"""The networks' part of acting: scaled windows in, the last step's action and reward out."""
+"""The networks' part of acting: scaled windows in, actions and rewards out."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,106 +6,115 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdt_fast.acting.step import columns
 from cdt_fast.config import check_indexable
 from cdt_fast.engine import graph, host
 from cdt_fast.engine.runtime import Runtime
-from cdt_fast.method.networks import Architecture, Role, Transformer, weight_shapes
+from cdt_fast.method.declaration import Network
+from cdt_fast.method.losses import estimated_rewards, proposed_actions
+from cdt_fast.method.networks import EVERY_STEP, LAST_STEP, Architecture, Transformer, weight_shapes
 from cdt_fast.ops.cpu import tape
-from cdt_fast.ops.interface import Batch, Weight
+from cdt_fast.ops.interface import Batch, Head, Weight
 
-Answer = tuple[np.ndarray, np.ndarray]  # actions [N, A], rewards [N]
+Answer = tuple[np.ndarray, np.ndarray]  # actions and rewards; with no reward model, those are zeros
 
 
 class Actor:
     """For one caller at a time: recorded calls hold the addresses of its buffers."""
 
-    def __init__(self, size: Architecture, weights: Mapping[str, Tensor], runtime: Runtime) -> None:
-        def network(role: Role) -> Transformer:
-            names = weight_shapes(size, role)
+    def __init__(
+        self,
+        size: Architecture,
+        networks: Mapping[str, Network],
+        weights: Mapping[str, Tensor],
+        runtime: Runtime,
+    ) -> None:
+        def transformer(role: str) -> Transformer:
+            names = weight_shapes(size, networks[role])
             own = {name: Weight(weights[f"{role}.{name}"].to(runtime.device)) for name in names}
-            return Transformer(size, role, own, runtime.ops)
+            return Transformer(size, networks[role], own, runtime.ops)
 
         self.size, self.runtime = size, runtime
-        self.policy = network("policy")
-        self.reward = network("reward") if "reward.head.bias" in weights else None
+        self.policy = transformer("policy")
+        self.reward = transformer("reward") if "reward" in networks else None
         self._graph: tuple[Batch, Callable[[], None]] | None = None
         self._tape = tape.Tape()
         self._tape_inputs: list[np.ndarray] = []
 
     @torch.no_grad()
-    def device_act(self, batch: Batch) -> None:
-        """Fill in the last step's action and, if there is a reward model, its reward."""
+    def answer(self, batch: Batch, steps: slice | Tensor, out: Batch | None = None) -> None:
+        """Writes those steps' actions, then their rewards, into `out`.
+
+        By default that is the batch itself, so that the reward model sees the policy's action.
+        """
         shape = self.size.features, self.size.width, self.size.heads, self.size.context
         check_indexable(3 * batch.rewards.numel(), *shape, "Give a policy fewer episodes at once.")
-        for network, out in (
-            (self.policy, batch.actions[:, -1]),
-            (self.reward, batch.rewards[:, -1:]),
+        out = out or batch
+        for network, head, field in (
+            (self.policy, proposed_actions, out.actions),
+            (self.reward, estimated_rewards, out.rewards),
         ):
             if network is not None:
-                hidden = network(batch, (batch.actions,), last_step_only=True)[:, 0]
-                weight, bias = (part.value for part in network.head)
-                tape.run(_head, hidden, weight.T, bias, out, network is self.policy)
+                hidden = network.hidden(batch, (batch.actions,), steps)
+                tape.run(_write, field, steps, head, hidden, network.head)
 
-    @torch.no_grad()
     def predict(self, batch: Batch) -> Answer:
-        """For every step of logged windows: [B, K, A] and [B, K]. With no reward model, zeros."""
+        """For every step of logged windows, given the logged history: [B, K, A] and [B, K]."""
         with self.runtime.active():
-            batch = Batch(*(field.to(self.runtime.device) for field in batch))
-            actions, rewards = torch.zeros_like(batch.actions), torch.zeros_like(batch.rewards)
-            for network, out in ((self.policy, actions), (self.reward, rewards)):
-                if network is not None:
-                    hidden = network(batch, (batch.actions,)).flatten(0, 1)
-                    weight, bias = (part.value for part in network.head)
-                    _head(hidden, weight.T, bias, out.view(len(hidden), -1), out is actions)
-        return actions.cpu().numpy(), rewards.cpu().numpy()
+            batch = self._moved(batch)
+            out = Batch(*map(torch.zeros_like, batch))
+            self.answer(batch, EVERY_STEP, out)
+        return out.actions.cpu().numpy(), out.rewards.cpu().numpy()
 
     @torch.no_grad()
     def reward_features(self, batch: Batch) -> Tensor:
         """What the reward model's head reads, for every step of logged windows: [B, K, W]."""
         assert self.reward is not None
         with self.runtime.active():
-            batch = Batch(*(field.to(self.runtime.device) for field in batch))
-            return self.reward(batch, (batch.actions,)).cpu()
+            return self.reward(self._moved(batch)).cpu()
 
-    def __call__(self, windows: list[np.ndarray]) -> Answer:
-        """`windows` has the fields of a `Batch` with no padding."""
+    def __call__(self, window: np.ndarray, steps: int, first_step: int) -> Answer:
+        """As `step.Networks`. The next call may overwrite the answer."""
         if host.has_foreign_modes():
             with host.own_modes():
-                return self(windows)
+                return self(window, steps, first_step)
+        recent = columns(window[:, -steps:], self.size.action_dim)
+        first_step = min(first_step, self.size.time_steps)
         if self.runtime.taped:
-            return self._from_tape(windows)
-        batch = Batch(*map(torch.from_numpy, windows))
-        count, steps = batch.rewards.shape
+            return self._from_tape(recent, first_step)
+        batch = Batch(*map(torch.from_numpy, _fields(recent, first_step)))
         if self.runtime.graphed and steps == self.size.context:
             batch = self._from_graph(batch)
         else:  # with Triton on a GPU, only while the window fills and its shape still changes
             with self.runtime.active():
-                batch = Batch(*(field.to(self.runtime.device) for field in batch))
-                self.device_act(batch)
+                self.answer(batch := self._moved(batch), LAST_STEP)
+        count = len(window)
         return batch.actions[:count, -1].cpu().numpy(), batch.rewards[:count, -1].cpu().numpy()
 
-    def _from_tape(self, windows: list[np.ndarray]) -> Answer:
+    def _moved(self, batch: Batch) -> Batch:
+        return Batch(*(field.to(self.runtime.device) for field in batch))
+
+    def _from_tape(self, recent: tuple[np.ndarray, ...], first_step: int) -> Answer:
         """Recording costs no more than running, so each new shape gets a recording of its own."""
         fixed = self._tape_inputs
-        if fixed and fixed[0].shape == windows[0].shape:
-            for target, field in zip(fixed, windows, strict=True):
-                target[...] = field
+        if fixed and fixed[0].shape == recent[0].shape:
+            fixed[0][...], fixed[1][...], fixed[2][...] = recent
+            fixed[4].fill(first_step)
             self._tape.replay()
         else:
             self._tape_inputs = []  # an interrupted recording must not be replayed
-            fixed = [field.copy() for field in windows]
-            self._tape.record(lambda: self.device_act(Batch(*map(torch.from_numpy, fixed))))
+            fixed = _fields(recent, first_step)
+            self._tape.record(lambda: self.answer(Batch(*map(torch.from_numpy, fixed)), LAST_STEP))
             self._tape_inputs = fixed
-        _, _, actions, rewards, _, _ = fixed
-        return actions[:, -1].copy(), rewards[:, -1].copy()
+        return fixed[2][:, -1], fixed[3][:, -1]
 
     def _from_graph(self, batch: Batch) -> Batch:
         """One graph serves fewer episodes too: the rows left over are computed and ignored."""
-        count = len(batch.lengths)
+        count, device = len(batch.lengths), self.runtime.device
         if self._graph is None or len(self._graph[0].lengths) < count:
-            own = Batch(*(field.to(self.runtime.device, copy=True) for field in batch))
+            own = self._moved(batch)
             with self.runtime.active():
-                self._graph = own, graph.capture(lambda: self.device_act(own), self.runtime.device)
+                self._graph = own, graph.capture(lambda: self.answer(own, LAST_STEP), device)
         fixed, replay = self._graph
         for target, field in zip(fixed, batch, strict=True):
             target[:count].copy_(field)
@@ -113,6 +122,14 @@ class Actor:
         return fixed
 
 
-def _head(hidden: Tensor, matrix: Tensor, bias: Tensor, out: Tensor, squash: bool) -> None:
-    result = torch.addmm(bias, hidden, matrix)
-    out.copy_(result.tanh_() if squash else result)
+def _fields(recent: tuple[np.ndarray, ...], first_step: int) -> list[np.ndarray]:
+    """Those of a `Batch` with no padding, in memory of their own."""
+    count, steps = shape = recent[0].shape
+    counts = (np.full(count, x, np.int32) for x in (first_step, steps))
+    return [*(field.copy() for field in recent), np.zeros(shape, np.float32), *counts]
+
+
+def _write(
+    out: Tensor, steps: slice | Tensor, function: Callable[..., Tensor], hidden: Tensor, head: Head
+) -> None:
+    out[:, steps] = function(hidden, head)

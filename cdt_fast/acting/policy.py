@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import threading
-import typing
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -13,12 +12,14 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cdt_fast.acting import step
 from cdt_fast.acting.actor import Actor
 from cdt_fast.acting.labels import numbers, observation_array
 from cdt_fast.acting.policy_file import PolicyFile, load_policy_file
-from cdt_fast.config import RewardSource, within_limits
+from cdt_fast.config import within_limits
 from cdt_fast.engine.runtime import Runtime, choose_runtime
 from cdt_fast.errors import InputError
+from cdt_fast.method.declaration import reward_sources
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -28,10 +29,7 @@ class _Episodes(NamedTuple):
     """Replaced whole and never changed, so an error, a copy or a fork finds it sound."""
 
     target: float
-    earned: np.ndarray  # [N], according to the reward source
-    banked: np.ndarray  # [N], the part of that from before this lap
-    step: int = 0
-    history: tuple[np.ndarray, ...] = ()  # returns-to-go, observations, actions; all scaled
+    state: step.State | None = None  # until the first action
     single: bool = True
     awaits_reward: bool = False
 
@@ -68,7 +66,7 @@ class Policy:
     def __init__(
         self, contents: PolicyFile, runtime: Runtime, reward_source: str | None = None
     ) -> None:
-        self.reward_source = _reward_source(contents.variant, reward_source)
+        self.reward_source = _reward_source(contents, reward_source)
         self.contents = contents
         self.observation_fields = contents.observation_fields
         self.action_fields = contents.action_fields
@@ -79,17 +77,16 @@ class Policy:
         self.action_dim = contents.size.action_dim
         self.lap_steps = contents.lap_steps
         self.steps_trained, self.steps_planned = contents.steps_trained, contents.steps_planned
-        self._size, self._scaling = contents.size, contents.scaling
-        (_, self._return_factor), self._observation_map, _, _ = contents.scaling.affine()
-        self._action_span = contents.scaling.action_span()
+        self._rules = step.Rules.of(np, contents, self.reward_source)
         self._prepare()
         self.reset()
 
     def _prepare(self) -> None:
         """Makes what no two policies may share."""
-        used = ("policy.", "reward.") if self.reward_source == "model" else "policy."
-        weights = {name: x for name, x in self.contents.weights.items() if name.startswith(used)}
-        self._actor = Actor(self._size, weights, self.runtime)
+        contents, networks = self.contents, dict(self.contents.networks)
+        if self.reward_source != "model":
+            networks.pop("reward", None)
+        self._actor = Actor(contents.size, networks, contents.weights, self.runtime)
         self._turns: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,90 +118,61 @@ class Policy:
     @_one_at_a_time
     def reset(self, target_return: float | None = None) -> None:
         """Begin an episode that aims for `target_return`, or for the run's own target."""
-        target = self.target_return if target_return is None else target_return
-        target = within_limits("target_return", target, whole=False, called="target_return")
-        self._episodes = _Episodes(target, np.zeros(1), np.zeros(1))
+        if self.target_return is None and target_return is not None:
+            raise InputError(f"a {self.variant} policy reads no return, so it takes no target.")
+        target = (self.target_return or 0.0) if target_return is None else target_return
+        self._episodes = _Episodes(within_limits("target_return", target, False, "target_return"))
 
     @_one_at_a_time
     def act(self, observation: ArrayLike | Mapping[str, Any]) -> np.ndarray:
         """The next action. If this raises, the episode is as it was."""
-        target, earned, banked, step, past, _, awaits_reward = self._episodes
+        target, state, _, awaits_reward = self._episodes
         if awaits_reward:
             raise InputError(
                 f"this {self.variant} policy needs policy.observe(reward) after each action. "
-                "With their reward model, the cdt, dt-cr and dt-r variants act without rewards."
+                "A variant with a reward model acts without rewards."
             )
         observations, single = self._checked(observation)
-        count, size = len(observations), self._size
-        earned = earned if step else np.zeros(count)
-        time = step % self.lap_steps
-        banked = banked if time else earned
-        shift, factor = self._observation_map
-        history = [
-            ((target - (earned - banked)) * self._return_factor).astype(np.float32)[:, None],
-            ((observations - shift) * factor)[:, None],
-            np.zeros((count, 1, size.action_dim), np.float32),
-        ]
-        # Each window is computed afresh: cached keys would be stale once it starts to slide.
-        steps = min(time + 1, size.context)
-        if steps > 1:
-            pairs = zip(past, history, strict=True)
-            history = [np.concatenate([old[:, 1 - steps :], now], 1) for old, now in pairs]
-        first_step = min(time + 1 - steps, size.time_steps)
-        actions, rewards = self._actor(
-            [
-                *history,
-                np.zeros((count, steps), np.float32),
-                np.full(count, first_step, np.int32),
-                np.full(count, steps, np.int32),
-            ]
-        )
-        if not (np.isfinite(actions).all() and np.isfinite(rewards).all()):
+        if state is None:
+            count, row = len(observations), 1 + self.observation_dim + self.action_dim
+            window = np.zeros((count, self._rules.context, row), np.float32)
+            state = step.State(0, np.zeros(count), np.zeros(count), window)
+        actions, after = step.act(np, self._rules, self._actor, state, observations, target)
+        if not (np.isfinite(actions).all() and np.isfinite(after.earned).all()):
             raise InputError(
-                f"at step {step}, the observation or the target return is so far from the "
+                f"at step {state.step}, the observation or the target return is so far from the "
                 "training data that the networks overflow."
             )
-
-        history[2][:, -1] = actions
-        if self.reward_source in ("model", "mean"):  # with no model, `rewards` is the mean: 0
-            earned = earned + self._scaling.user_rewards(rewards)
-        self._episodes = _Episodes(
-            target, earned, banked, step + 1, tuple(history), single, self.needs_rewards
-        )
-        middle, reach = self._action_span
-        actions = middle + (actions[0] if single else actions) * reach
-        return np.minimum(np.maximum(actions, self._scaling.action_low), self._scaling.action_high)
+        self._episodes = _Episodes(target, after, single, self.needs_rewards)
+        return actions[0] if single else actions
 
     @_one_at_a_time
     def observe(self, reward: ArrayLike) -> None:
         """Give the last action's reward. It is ignored unless the reward source is `true`."""
         if not self.needs_rewards:
             return
-        now = self._episodes
-        if not now.awaits_reward:
+        now, state = self._episodes, self._episodes.state
+        if state is None or not now.awaits_reward:
             raise InputError("policy.observe(reward) must come once, after each policy.act.")
         rewards = numbers(reward, "the reward", np.float64).reshape(-1)
-        if rewards.shape != now.earned.shape or not np.isfinite(rewards).all():
-            raise InputError(f"expected {len(now.earned)} finite reward(s), not {reward!r}.")
-        self._episodes = now._replace(earned=now.earned + rewards, awaits_reward=False)
+        if rewards.shape != state.earned.shape or not np.isfinite(rewards).all():
+            raise InputError(f"expected {len(state.earned)} finite reward(s), not {reward!r}.")
+        state = state._replace(earned=state.earned + rewards)
+        self._episodes = now._replace(state=state, awaits_reward=False)
 
     @_one_at_a_time
     def keep(self, episodes: ArrayLike) -> None:
         """Go on with only the episodes where this boolean mask [N] is set."""
-        now, mask = self._episodes, np.asarray(episodes)
-        if not now.step:
+        now, state, mask = self._episodes, self._episodes.state, np.asarray(episodes)
+        if state is None:
             raise InputError("policy.keep(mask) must come after policy.act: no episode has begun.")
-        if mask.dtype != bool or mask.shape != now.earned.shape:
+        if mask.dtype != bool or mask.shape != state.earned.shape:
             raise InputError(
-                f"policy.keep takes True or False for each of the {len(now.earned)} episode(s) "
+                f"policy.keep takes True or False for each of the {len(state.earned)} episode(s) "
                 f"under way, not {mask.dtype} of shape {mask.shape}."
             )
-        self._episodes = now._replace(
-            earned=now.earned[mask],
-            banked=now.banked[mask],
-            history=tuple(past[mask] for past in now.history),
-            single=now.single and bool(mask.all()),
-        )
+        state = step.State(state.step, *(part[mask] for part in state[1:]))
+        self._episodes = now._replace(state=state, single=now.single and bool(mask.all()))
 
     @property
     def estimated_return(self) -> float | np.ndarray | None:
@@ -212,7 +180,8 @@ class Policy:
         if self.reward_source != "model":
             return None
         now = self._episodes
-        return float(now.earned[0]) if now.single else now.earned.copy()
+        earned = np.zeros(1) if now.state is None else now.state.earned
+        return float(earned[0]) if now.single else earned.copy()
 
     def _checked(self, observation: Any) -> tuple[np.ndarray, bool]:
         """[N, O], and whether it came as [O]."""
@@ -220,10 +189,10 @@ class Policy:
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise InputError(f"the observation has shape {array.shape}; expected ({width},).")
         rows = array.reshape(-1, width)
-        now = self._episodes
-        if now.step and len(rows) != len(now.earned):
+        state = self._episodes.state
+        if state is not None and len(rows) != len(state.earned):
             raise InputError(
-                f"got {len(rows)} observation(s) for {len(now.earned)} episode(s) under way. "
+                f"got {len(rows)} observation(s) for {len(state.earned)} episode(s) under way. "
                 "Call policy.reset() to begin again."
             )
         if not np.isfinite(rows).all():
@@ -232,12 +201,12 @@ class Policy:
         return rows, array.ndim == 1
 
 
-def _reward_source(variant: str, asked: str | None) -> str:
-    if asked is None:
-        return "true" if variant == "dt" else "model"
-    if asked not in typing.get_args(RewardSource):
-        choices = ", ".join(typing.get_args(RewardSource))
-        raise InputError(f"the reward source must be one of {choices}, not {asked!r}.")
-    if (variant, asked) == ("dt", "model"):
-        raise InputError("a dt policy has no reward model. Its source can be true, mean or zero.")
-    return asked
+def _reward_source(contents: PolicyFile, asked: str | None) -> str:
+    sources = reward_sources(contents.networks)
+    if asked is not None and asked not in sources:
+        lack = " has no reward model, so its" if asked == "model" else "'s"
+        raise InputError(
+            f"a {contents.variant} policy{lack} reward source must be one of "
+            f"{', '.join(sources)}, not {asked!r}."
+        )
+    return asked or sources[0]

@@ -1,7 +1,7 @@
 """policy.safetensors: all that acting needs."""
 
 import dataclasses
-import typing
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from cdt_fast.acting.tensor_file import check_shapes, check_sum, load_tensors, save_tensors
-from cdt_fast.config import Variant, within_limits
+from cdt_fast.config import VARIANT_NAME, within_limits
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.envs.fields import Fields
 from cdt_fast.errors import InputError
-from cdt_fast.method.networks import Architecture, roles, weight_shapes
+from cdt_fast.method.declaration import Network, acting_networks, takes_target
+from cdt_fast.method.networks import Architecture, weight_shapes
+from cdt_fast.method.variants import VARIANTS
 
 NAME = "policy.safetensors"
 VERSION = 1
@@ -26,8 +28,9 @@ MAX_TIME_STEPS = 4_096
 @dataclass(frozen=True)
 class PolicyFile:
     variant: str
+    networks: dict[str, Network]  # those that act
     env: str | None
-    target_return: float
+    target_return: float | None
     size: Architecture
     scaling: Scaling
     weights: dict[str, Tensor]  # as `role.name`
@@ -38,6 +41,10 @@ class PolicyFile:
     longest_episode: int = 0  # this and the rest are 0 in files that did not record them
     steps_trained: int = 0
     steps_planned: int = 0
+
+    @property
+    def takes_target(self) -> bool:
+        return takes_target(self.networks)
 
     @property
     def lap_steps(self) -> int:
@@ -63,6 +70,7 @@ def save_policy_file(path: Path, contents: PolicyFile) -> None:
     scaling = {f"scaling.{name}": torch.tensor(x) for name, x in vars(contents.scaling).items()}
     header = {
         "variant": contents.variant,
+        "networks": {role: dataclasses.asdict(x) for role, x in contents.networks.items()},
         "env": contents.env,
         "target_return": contents.target_return,
         "architecture": dataclasses.asdict(contents.size),
@@ -80,7 +88,11 @@ def load_policy_file(path: Path) -> PolicyFile:
             header["env"],
             Architecture(**header["architecture"]),
         )
-        target = within_limits("target_return", header["target_return"], False, "target_return")
+        if not (re.fullmatch(VARIANT_NAME, variant) and isinstance(env, str | None)):
+            raise ValueError("the variant or task is unknown")
+        networks, target = _networks(header), None
+        if takes_target(networks):
+            target = within_limits("target_return", header["target_return"], False, "target_return")
         # Kernels trust these sizes, so a file must not get past here with a wrong one.
         for name in ("context", "width", "layers", "heads"):
             within_limits(name, getattr(size, name), called=name)
@@ -88,21 +100,25 @@ def load_policy_file(path: Path) -> PolicyFile:
             raise ValueError("a size is not a positive whole number")
         if size.width % size.heads:
             raise ValueError("the heads do not divide the width")
-        if variant not in typing.get_args(Variant) or not isinstance(env, str | None):
-            raise ValueError("the variant or task is unknown")
         optional = _optional_facts(header, size)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise InputError(f"{path}: its header is damaged ({error}).") from error
 
     scaling_shapes = Scaling.shapes(size.observation_dim, size.action_dim)
     shapes = {f"scaling.{name}": shape for name, shape in scaling_shapes.items()}
-    for role in roles(variant):
-        shapes |= {f"{role}.{name}": shape for name, shape in weight_shapes(size, role).items()}
+    for role, network in networks.items():
+        shapes |= {f"{role}.{name}": shape for name, shape in weight_shapes(size, network).items()}
     stored, tensors = tensors, {name: tensor.float() for name, tensor in tensors.items()}
     check_shapes(path, tensors, shapes)
     check_sum(path, stored, header)
     scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
-    return PolicyFile(variant, env, target, size, scaling, tensors, **optional)
+    return PolicyFile(variant, networks, env, target, size, scaling, tensors, **optional)
+
+
+def _networks(header: dict[str, Any]) -> dict[str, Network]:
+    if "networks" not in header:  # the format leaves this key optional for a built-in variant
+        return acting_networks(VARIANTS[header["variant"]].networks)
+    return acting_networks({role: Network(**x) for role, x in header["networks"].items()})
 
 
 def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from cdt_fast.files import write_atomically
 def save_tensors(
     path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]
 ) -> None:
-    copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     header = {"kind": kind, "version": version, **header}
     header["sha256"] = {"header": _header_digest(header), "tensors": _tensors_digest(copies)}
     metadata = {"cdt_fast": json.dumps(header)}
@@ -48,10 +48,10 @@ def _opened(path: Path, kind: str, version: int) -> Iterator[tuple[Any, dict[str
             header = json.loads((file.metadata() or {}).get("cdt_fast", "{}"))
             if not isinstance(header, dict) or header.get("kind") != kind:
                 raise InputError(f"{path}: this is not a cdt_fast {kind}.")
-            if header.get("version") != version:
+            if header.get("version") not in range(1, version + 1):
                 raise InputError(
                     f"{path}: this {kind} has format version {header.get('version')}, and this "
-                    f"release reads version {version}. Upgrade cdt_fast."
+                    f"release reads up to version {version}. Upgrade cdt_fast."
                 )
             yield file, header
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
@@ -90,5 +90,5 @@ def check_shapes(
     for name in sorted(shapes.keys() | tensors.keys()):
         if name not in tensors or tensors[name].shape != shapes.get(name):
             raise InputError(f"{path}: damaged; {name} is missing, extra or of the wrong shape.")
-        if not tensors[name].isfinite().all():
+        if not (name.startswith("buffers.") or tensors[name].isfinite().all()):  # as in a mask
             raise InputError(f"{path}: damaged; {name} is not finite.")

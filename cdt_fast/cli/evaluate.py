@@ -51,9 +51,13 @@ def run(options: Options) -> None:
     task = task_of_policy(options.run, policy.contents, options.env)
     needed = memory.acting_bytes(policy.contents.size, episodes, policy.runtime)
     memory.check_fits(needed, policy.runtime.device, "Lower --episodes.")
-    targets = _targets(options) or [policy.target_return]
+    targets: list[float | None] = [*_targets(options)] or [policy.target_return]
     video = options.video and output_path("--video", options.video, ".mp4", ".gif")
     plot = options.plot and output_path("--plot", options.plot, ".png")
+    if plot and policy.target_return is None:
+        raise InputError(
+            f"--plot draws earned against asked, and a {policy.variant} policy takes no target."
+        )
     if not plot and len(targets) > 1:
         home = Path(options.run).expanduser()
         plot = (home if home.is_dir() else home.parent) / "targets.png"
@@ -69,7 +73,8 @@ def run(options: Options) -> None:
     results = []
     for target in targets:
         results.append(evaluate(policy, task, episodes, seed, target))
-        say(f"target return {target:.6g}, {episodes} episodes: {describe_scores(results[-1])}")
+        asked = "" if target is None else f"target return {target:.6g}, "
+        say(f"{asked}{episodes} episodes: {describe_scores(results[-1])}")
     facts = {"env": task.env_id, "simulator": simulator, "runtime": runtime, "episodes": episodes}
     facts |= {"reward_source": policy.reward_source, **results[0], "targets": results}
     facts |= {"steps_trained": policy.steps_trained, "steps_planned": policy.steps_planned}

@@ -4,6 +4,7 @@ from pathlib import Path
 import tyro
 
 from cdt_fast.cli.outputs import output_path
+from cdt_fast.method.declaration import reward_sources
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,17 @@ def run(options: Options) -> None:
     if note := contents.training_note():
         print(note)
     print(f"Wrote {out}, a {contents.variant} policy. To act:\n")
-    reward = '"last_reward": np.float32([reward]), ' if contents.variant == "dt" else ""
-    print(
-        "    import numpy as np, onnxruntime\n"
-        f"    session = onnxruntime.InferenceSession({str(out)!r})\n"
-        "    state = np.zeros(session.get_inputs()[1].shape)  # at each episode's start\n"
-        f"    target = np.float32([{contents.target_return!r}])\n"
-        '    inputs = {"observation": np.float32(observation), '
-        f'{reward}"state": state, "target_return": target}}\n'
-        '    action, state = session.run(["action", "next_state"], inputs)'
-    )
+    inputs = ['"observation": np.float32(observation)', '"state": state']
+    lines = [
+        "import numpy as np, onnxruntime",
+        f"session = onnxruntime.InferenceSession({str(out)!r})",
+        "state = np.zeros(session.get_inputs()[1].shape)  # at each episode's start",
+    ]
+    if contents.takes_target:
+        lines.append(f"target = np.float32([{contents.target_return!r}])")
+        inputs.append('"target_return": target')
+    if reward_sources(contents.networks)[0] == "true":
+        inputs.append('"last_reward": np.float32([reward])')
+    lines.append(f"inputs = {{{', '.join(inputs)}}}")
+    lines.append('action, state = session.run(["action", "next_state"], inputs)')
+    print("\n".join(f"    {line}" for line in lines))

@@ -19,15 +19,13 @@ def run(options: Options) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from cdt_fast.study.report.tables import make_tables
     from cdt_fast.study.report.write import describe_study, write_report
 
     folder = Path(options.folder).expanduser()
-    facts = write_report(folder)
+    facts, (results, *_) = write_report(folder)
     if options.json:
         print(json.dumps(facts))
         return
-    results = make_tables(facts)[0]
     table = Table(*results.header, box=None, pad_edge=False)
     for row in results.rows:
         table.add_row(*row)

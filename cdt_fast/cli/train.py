@@ -1,7 +1,17 @@
+from dataclasses import dataclass
+
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.config import TrainConfig
+from cdt_fast.method.declaration import reward_sources
+from cdt_fast.method.variants import VariantName
 
-Options = TrainConfig
+
+@dataclass(frozen=True)
+class Options(TrainConfig):
+    """Train a policy. A setting left at None comes from the preset, the task or the data."""
+
+    variant: VariantName = TrainConfig.variant
+    """The method, or a baseline."""
 
 
 def run(config: TrainConfig) -> None:
@@ -24,5 +34,5 @@ def run(config: TrainConfig) -> None:
     print(f"    policy = Policy.load({out!r})")
     print("    policy.reset()")
     print("    action = policy.act(observation)")
-    if summary["variant"] == "dt":
+    if reward_sources(trainer.plan.variant.networks)[0] == "true":
         print("    policy.observe(reward)")

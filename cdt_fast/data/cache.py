@@ -14,6 +14,7 @@ from filelock import FileLock
 from cdt_fast.data.store import Chunk, DamagedStoreError, Dataset, open_store
 from cdt_fast.data.writer import Review, write_store
 from cdt_fast.errors import InputError
+from cdt_fast.files import naming
 
 
 def cache_folder() -> Path:
@@ -76,11 +77,9 @@ def cached_store(
             shutil.rmtree(stale, ignore_errors=True)
         partial.mkdir()
         try:
-            write_store(partial, source, read(), facts, review)
-            partial.rename(folder)
-        except OSError as error:  # a full disk names no file
-            place = error.filename or str(folder.parent)
-            raise OSError(error.errno, error.strerror or str(error), place) from error
+            with naming(folder.parent):
+                write_store(partial, source, read(), facts, review)
+                partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return open_store(folder, source)

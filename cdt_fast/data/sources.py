@@ -25,7 +25,7 @@ from cdt_fast.reporter import SILENT, Reporter
 IN_MEMORY = "arrays in memory"
 
 
-def source_id(source: Source) -> str:
+def _source_id(source: Source) -> str:
     """The source as the user named it."""
     if isinstance(source, Dataset):
         return source.source
@@ -36,7 +36,7 @@ def source_name(source: Source, env: str | None) -> str:
     """How a source is stated to the user."""
     if isinstance(source, str) and source.startswith("builtin:"):
         return builtin_name(source, env)
-    return source_id(source)
+    return _source_id(source)
 
 
 def load_dataset(
@@ -52,16 +52,24 @@ def load_dataset(
     `env` and `steps` are a built-in set's task and size. `layout` takes the fields of `Layout`.
     """
     reading = Reading(Layout(**layout), reporter)
+    flags = {name: x for name, x in reading.layout.layout().items() if x}
+    data = _load(source, env, steps, reading)
+    origin = data.origin or {"dataset": _source_id(source), "layout": flags}
+    return dataclasses.replace(data, origin=origin)
+
+
+def _load(source: Source, env: str | None, steps: int | None, reading: Reading) -> Dataset:
+    reporter = reading.reporter
     scheme, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
     if (
         isinstance(source, Dataset) or (name and scheme == "builtin")
     ) and reading.layout != Layout():
         raise InputError(
-            f"{source_id(source)} is already read, so it takes no column or end flags."
+            f"{_source_id(source)} is already read, so it takes no column or end flags."
         )
     if steps is not None and not (name and scheme == "builtin"):
         raise InputError(
-            f"--dataset-steps sets the size of built-in data, and {source_id(source)} is always "
+            f"--dataset-steps sets the size of built-in data, and {_source_id(source)} is always "
             "read whole. Leave it out; --steps sets the length of training."
         )
     if isinstance(source, Dataset):

@@ -5,7 +5,7 @@ import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class Dataset:
     episode_starts: np.ndarray  # [episodes + 1] int64, ending with N
     manifest: dict[str, Any]
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
+    origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
 
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""

@@ -1,4 +1,4 @@
-"""CUDA graphs and streams. With `data/gpu_feeds.py`, this is the code that only a GPU can run."""
+"""CUDA graphs and streams. With `gpu_feeds.py`, this is the code that only a GPU can run."""
 
 import contextlib
 import gc

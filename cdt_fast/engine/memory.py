@@ -11,7 +11,8 @@ import torch
 from cdt_fast.config import Settings
 from cdt_fast.engine.runtime import Runtime
 from cdt_fast.errors import InputError
-from cdt_fast.method.networks import Architecture, roles, weight_shapes
+from cdt_fast.method.networks import Architecture, weight_shapes
+from cdt_fast.method.variants import find_variant
 
 ADVICE = "Lower --batch-size, --context, --width, --layers or --eval-episodes."
 # Where each version of cgroups is mounted, its limit's file, and the use that it cannot reclaim.
@@ -23,11 +24,14 @@ CGROUPS = {
 
 def training_bytes(size: Architecture, settings: Settings, runtime: Runtime) -> int:
     """An estimate of a run's peak, with factors fitted to measured ones."""
-    shapes = [x for role in roles(settings.variant) for x in weight_shapes(size, role).values()]
+    variant = find_variant(settings.variant)
+    shapes = [
+        x for network in variant.networks.values() for x in weight_shapes(size, network).values()
+    ]
     # Values, gradients and moments, and the copies made to record, save and refit.
     floats = 12 * sum(map(math.prod, shapes))
     # The tokens of a step in each pass whose activations are alive at once.
-    passes = {"dt": (3,), "dt-r": (3, 2)}.get(settings.variant, (3, 2, 2))
+    passes = [len(x.reads) for x in variant.networks.values()] + [2] * variant.conservative
     a_layer = 18 if runtime.ops.splits(size.trunk) else 12  # whole layers keep their gradients too
     pooling = 1.4 if runtime.taped else 1  # a tape keeps spare buffers of each size
     kept = (a_layer * size.layers + 5) * pooling

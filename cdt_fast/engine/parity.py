@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cdt_fast.method import losses
 from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import AdamState, Dropout, Dual, Ops, Weight
 from cdt_fast.ops.reference import ReferenceOps
@@ -33,7 +34,14 @@ class Recorder:
         return record
 
 
-class _Twin(ReferenceOps):
+class PlainOps(ReferenceOps):
+    """Every fast op's twin, by the op's name."""
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        return getattr(losses, op)
+
+
+class _Twin(PlainOps):
     """The reference, with the ReLUs that the fast op had on.
 
     Rounding flips a few units near zero, and each flip changes a gradient by far more than rounding
@@ -67,7 +75,7 @@ class _Copier:
         if isinstance(value, Weight):
             sink = value.sink
             if sink is not None and self.new_sinks and self.ops.shards:
-                sink = torch.empty_strided(sink.shape, sink.stride(), device=sink.device)
+                sink = sink.new_empty_strided(sink.shape, sink.stride())
                 sink.fill_(torch.nan)  # shows up what a kernel leaves unwritten
             own = self._clone(value.value).requires_grad_(sink is not None)
             self.leaves.append(Weight(own, sink))
@@ -109,7 +117,8 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(0)
     pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
-    torch.autograd.backward(outputs, pulls)
+    live = [i for i, y in enumerate(outputs) if y.requires_grad]  # a missing hinge is a constant
+    torch.autograd.backward([outputs[i] for i in live], [pulls[i] for i in live])
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
@@ -153,6 +162,8 @@ def distinct(calls: list[Call]) -> list[Call]:
             return value.shape, value.requires_grad
         if isinstance(value, Dropout):
             return value.rate
+        if isinstance(value, Weight):
+            value = value[:2]
         if isinstance(value, AdamState | Dual):
             value = tuple(vars(value).values())
         return tuple(map(kind, value)) if isinstance(value, tuple) else value

@@ -47,9 +47,16 @@ class Runtime:
         return self.backend == "cpu"
 
     @property
+    def replays(self) -> bool:
+        return self.graphed or self.taped
+
+    @property
     def simulated(self) -> bool:
         """GPU kernels on a CPU: right, and far too slow for an evaluation."""
         return self.device.type == "cpu" and self.backend == "triton"
+
+    def for_evaluation(self) -> "Runtime":
+        return choose_runtime("cpu") if self.simulated else self
 
     def describe(self) -> str:
         if self.device.type == "cuda":

@@ -3,17 +3,17 @@
 import dataclasses
 from typing import NoReturn, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cdt_fast.acting.actor import Actor
+from cdt_fast.config import Settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.engine import Engine
-from cdt_fast.engine.parity import Recorder, differences, distinct, relative_error
-from cdt_fast.engine.runtime import choose_runtime
+from cdt_fast.engine.parity import Call, Recorder, differences, distinct, relative_error
+from cdt_fast.engine.runtime import Runtime
 from cdt_fast.errors import TrainingError
 from cdt_fast.method.learner import Learner
+from cdt_fast.method.losses import FUSED
 from cdt_fast.method.networks import Architecture
 from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Batch, Ops
@@ -23,7 +23,6 @@ from cdt_fast.ops.reference import ReferenceOps
 ROUNDED_OPS = ("trunk", "embed", "attention", "mlp")
 # About three times what a paper-size trunk errs by.
 TOLERANCE = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 3e-2}
-ACTING_EPISODES = 16
 
 
 def tolerance(size: Architecture, precision: str, op: str = "trunk") -> float:
@@ -38,7 +37,6 @@ def self_check(engine: Engine) -> None:
     engine.step(replay=False)
     _check_batch(engine, step=0)
     _check_ops_and_losses(engine)
-    _check_acting(engine)
     engine.step(replay=False)
     direct = engine.snapshot()
 
@@ -48,16 +46,15 @@ def self_check(engine: Engine) -> None:
     engine.step()
     _check_batch(engine, step=1)
     replayed = engine.snapshot()
-    for part in ("clock", "totals", "dual", "mean.", "variance.", "policy.", "reward."):
-        if any(name.startswith(part) for name in direct):
-            error = relative_error(_joined(replayed, part), _joined(direct, part))
-            if error > TOLERANCE["fp32"]:
-                _fail("the CUDA graph", f"{part.rstrip('.')} is off by {error:.1e} after a replay")
+    for part in sorted({name.partition(".")[0] for name in direct} - {"buffers"}):
+        error = relative_error(_joined(replayed, part), _joined(direct, part))
+        if error > TOLERANCE["fp32"]:
+            fail("the CUDA graph", f"{part} is off by {error:.1e} after a replay")
     engine.restore(start)
 
 
 def _joined(state: dict[str, Tensor], prefix: str) -> Tensor:
-    return torch.cat([x.flatten() for name, x in state.items() if name.startswith(prefix)])
+    return torch.cat([x.flatten() for name, x in state.items() if name.partition(".")[0] == prefix])
 
 
 def _check_batch(engine: Engine, step: int) -> None:
@@ -66,7 +63,7 @@ def _check_batch(engine: Engine, step: int) -> None:
     HostSampler(engine.data, engine.scaling, expected).fill(settings.seed, step)
     for name, got, wanted in zip(Batch._fields, engine.feed.batch, expected, strict=True):
         if not torch.equal(got.cpu(), wanted):
-            _fail("the sampler", f"{name} differ from the C++ sampler's")
+            fail("the sampler", f"{name} differ from the C++ sampler's")
 
 
 def shake(learner: Learner) -> None:
@@ -85,45 +82,49 @@ def _one_step(engine: Engine, ops: Ops) -> Learner:
     return learner
 
 
+def _check_calls(calls: list[Call], size: Architecture, runtime: Runtime) -> None:
+    assert isinstance(runtime.ops, FusedOps)
+    for call in distinct(calls):
+        for result, error in differences(call, runtime.ops).items():
+            if error > tolerance(size, runtime.precision, call.op):
+                detail = f"its {result} is off by {error:.1e} from the reference"
+                if call.op in FUSED:
+                    detail += ". If you changed that function in losses.py, take its @fused off"
+                fail(f"op {call.op}", detail)
+
+
 def _check_ops_and_losses(engine: Engine) -> None:
     """Gradients are compared op by op, where rounding cannot flip a hinge."""
-    size, ops, precision = engine.learner.size, engine.runtime.ops, engine.runtime.precision
-    assert isinstance(ops, FusedOps)
-    recorder = Recorder(ops)
+    size, precision, recorder = (
+        engine.learner.size,
+        engine.runtime.precision,
+        Recorder(engine.runtime.ops),
+    )
     fast = _one_step(engine, cast(Ops, recorder))
-    for call in distinct(recorder.calls):
-        for result, error in differences(call, ops).items():
-            if error > tolerance(size, precision, call.op):
-                _fail(f"op {call.op}", f"its {result} is off by {error:.1e} from the reference")
+    _check_calls(recorder.calls, size, engine.runtime)
     error = relative_error(fast.totals, _one_step(engine, ReferenceOps()).totals)
     # A small batch's losses are those of a few numbers, whose errors do not average out.
     if error > 3 * tolerance(size, precision):
-        _fail("the whole step", f"its losses are off by {error:.1e} from the reference")
+        fail("the whole step", f"its losses are off by {error:.1e} from the reference")
 
 
-def _check_acting(engine: Engine) -> None:
-    """While the window fills, once it is full, and replayed on new windows with fewer episodes."""
-    size, runtime, plain = engine.learner.size, engine.runtime, choose_runtime("cpu", "reference")
-    learner = Learner(size, engine.learner.settings, plain.ops, plain.device)
+def check_equations(runtime: Runtime) -> None:
+    """A function in `method/losses.py` may have been changed, while its kernel stayed."""
+    if not runtime.taped:  # on a GPU `self_check` sees to it, at the run's own size
+        return
+    size = Architecture(3, 2, context=4, width=8, layers=1, heads=1, time_steps=4)
+    generator = torch.Generator().manual_seed(0)
+    shapes = (4, 4), (4, 4, 3), (4, 4, 2), (4, 4)
+    fields = [torch.randn(x, generator=generator, dtype=torch.float32) for x in shapes]
+    counts = torch.arange(4, dtype=torch.int32)
+    recorder = Recorder(runtime.ops)
+    learner = Learner(size, Settings(steps=1), cast(Ops, recorder), runtime.device)
     shake(learner)
-    actors = [Actor(size, learner.weights(), where) for where in (runtime, plain)]
-    rng = np.random.default_rng(0)
-    many = ACTING_EPISODES
-    for count, steps in ((many, 1), (many, size.context), (many - 1, size.context)):
-        shapes = (), (size.observation_dim,), (size.action_dim,), ()
-        fields: list[np.ndarray]
-        fields = [rng.standard_normal((count, steps, *shape), np.float32) for shape in shapes]
-        fields += [rng.integers(size.time_steps, size=count, dtype=np.int32)]
-        fields += [np.full(count, steps, np.int32)]
-        answers = (actor([field.copy() for field in fields]) for actor in actors)
-        for name, got, wanted in zip(("actions", "rewards"), *answers, strict=True):
-            # Both are scaled to about 1, though a few of them may happen to lie near 0.
-            error = np.sqrt(np.mean(np.square(got - wanted)) / max(np.mean(np.square(wanted)), 1))
-            if not error <= tolerance(size, runtime.precision):
-                _fail("acting", f"its {name} are off by {error:.1e} from the reference")
+    learner.step(Batch._make([*fields, counts, counts + 1]))
+    _check_calls([x for x in recorder.calls if x.op in FUSED], size, runtime)
 
 
-def _fail(place: str, detail: str) -> NoReturn:
+def fail(place: str, detail: str) -> NoReturn:
     raise TrainingError(
         f"the self-check failed in {place}: {detail}. Nothing was trained. "
         "Use --backend reference on this machine."

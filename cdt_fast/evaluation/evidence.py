@@ -37,7 +37,10 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
     Action errors are in the units of the training metric; reward errors are root mean squares in
     the user's. The trivial predictors know the training episodes alone.
     """
-    scaling, actor = contents.scaling, Actor(contents.size, contents.weights, runtime)
+    scaling, actor = (
+        contents.scaling,
+        Actor(contents.size, contents.networks, contents.weights, runtime),
+    )
     episodes, starts = np.array(data.held_out), np.asarray(data.episode_starts)
     lengths = starts[episodes + 1] - starts[episodes]
     mean_action, mean_reward = _training_means(data, scaling, episodes)
@@ -71,7 +74,9 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
 def overflows(contents: PolicyFile, data: Dataset, runtime: Runtime) -> bool:
     """Whether the networks fail even on a logged window."""
     windows = next(logged_windows(contents, data, np.zeros(1, int), most_steps=1))
-    answers = Actor(contents.size, contents.weights, runtime).predict(windows.batch)
+    answers = Actor(contents.size, contents.networks, contents.weights, runtime).predict(
+        windows.batch
+    )
     return not all(np.isfinite(x).all() for x in answers)
 
 

@@ -28,7 +28,7 @@ class _Noting(GymnasiumSimulator):
         return super().step(actions, envs)
 
 
-def record_video(policy: Policy, task: Task, seed: int, target: float, path: Path) -> float:
+def record_video(policy: Policy, task: Task, seed: int, target: float | None, path: Path) -> float:
     """Plays an episode here, has its actions replayed and filmed there, and returns its return."""
     import cloudpickle  # one of Gymnasium's own requirements
     import gymnasium

@@ -1,96 +1,164 @@
-"""Algorithm 1 of the paper. docs/paper.md states each reading taken."""
+"""A variant's networks, optimisers and multiplier, and the moves that its `step` is made of."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cdt_fast.config import Settings
-from cdt_fast.method.networks import Architecture, Transformer, initial_weights, roles
+from cdt_fast.errors import InputError
+from cdt_fast.method import losses
+from cdt_fast.method.modules import adopt, initial_modules
+from cdt_fast.method.networks import Architecture, Transformer, in_shards, initial_weights
 from cdt_fast.method.optimizer import FlatAdamW, make_schedule
-from cdt_fast.ops.interface import Batch, Dropout, Dual, Ops
-from cdt_fast.ops.stream import POLICY_SITES, REWARD_FIT_SITES, REWARD_SCORE_SITES
+from cdt_fast.method.terms import Loss, Term
+from cdt_fast.method.variants import find_variant
+from cdt_fast.ops import stream
+from cdt_fast.ops.interface import Batch, Dropout, Dual, Head, Ops
 
 
 class Learner:
-    """φ, θ and α, and all else that a step changes."""
+    """φ, θ and α, and all else that a step changes. No step reads anything back to the host."""
 
     def __init__(
         self, size: Architecture, settings: Settings, ops: Ops, device: torch.device
     ) -> None:
         self.size, self.settings, self.ops = size, settings, ops
+        self.variant = variant = find_variant(settings.variant)
         self.schedule = make_schedule(settings, device)
-        self.dropout = Dropout(settings.dropout, self.schedule.clock)
-        self.totals = self.schedule.table.new_zeros(4)
-        self.one, self.minus_one = self.totals.new_tensor([1, -1])
+        self.totals = self.schedule.table.new_zeros(len(variant.metrics) + 1)
+        self.dual = _initial_dual(settings, device) if variant.constrained else None
+        self._constants = dict(zip((1.0, -1.0), self.totals.new_tensor([1, -1]), strict=True))
+        self._draws = 0
+        self._constraint: tuple[Tensor, Dual] | None = None
 
         generator = torch.Generator().manual_seed(settings.seed)
-        shared = settings, self.schedule, ops, ops.splits(size.trunk)
-        self.optimizers = {
-            role: FlatAdamW(initial_weights(size, role, generator), *shared)
-            for role in roles(settings.variant)
+        initial = {
+            role: initial_weights(size, x, generator) for role, x in variant.networks.items()
         }
-        self.policy = Transformer(size, "policy", self.optimizers["policy"].weights, ops)
-        self.has_reward_model = "reward" in self.optimizers
-        self.conservative = settings.variant in ("cdt", "dt-cr")
-        if self.has_reward_model:
-            self.reward = Transformer(size, "reward", self.optimizers["reward"].weights, ops)
-            self.frozen_reward = Transformer(
-                size, "reward", self.optimizers["reward"].frozen(), ops
+        splits = dict.fromkeys(initial, ops.splits(size.trunk))
+        sharded = {r: {x for x in initial[r] if in_shards(x, splits[r] > 0)} for r in initial}
+        self.modules = initial_modules(variant, size, settings.seed, initial)
+        self.optimizers = {
+            role: FlatAdamW(
+                weights, sharded.get(role, set()), splits.get(role, 0), settings, self.schedule, ops
             )
-        self.dual = _initial_dual(settings, device) if settings.variant == "cdt" else None
+            for role, weights in initial.items()
+        }
+        self._buffers = adopt(self.modules, self.optimizers, device)
 
     def step(self, batch: Batch) -> None:
-        """One pass of Algorithm 1: update θ, then φ, then α. Nothing is read back to the host."""
-        ops = self.ops
+        self._draws, self._constraint = 0, None
+        metrics = self.variant.step(self, batch) or {}
+        if missing := [name for name in self.variant.metrics if name not in metrics]:
+            raise InputError(f"variant {self.variant}: its step did not return {missing[0]!r}.")
+        shares = tuple(Loss.of(metrics[name]).shares() for name in self.variant.metrics)
+        finish_step = losses.fastest(losses.finish_step, self.ops)
+        finish_step(shares, self.totals, self._constraint, self.schedule)
 
-        # φ does not move until Eq. 2, so one pass serves both updates.
-        hidden = self.policy(batch, (batch.actions,), self.dropout.at(POLICY_SITES))
-        proposed, error = ops.action_head(hidden, self.policy.head, batch)
+    # What a variant's step calls.
 
-        reward_terms = None
-        if self.has_reward_model:  # Eq. 1, with the logged and generated passes as one batch
-            actions = (batch.actions, proposed.detach()) if self.conservative else (batch.actions,)
-            hidden = self.reward(batch, actions, self.dropout.at(REWARD_FIT_SITES))
-            reward_terms = ops.reward_loss(hidden, self.reward.head, batch)
-            self.optimizers["reward"].descend((self.one, reward_terms))
-            reward_terms = reward_terms.detach()
+    def __getitem__(self, name: str) -> Any:
+        """A network or a module, by its declared name."""
+        if name in self.variant.networks:
+            return self._transformer(name, self.optimizers[name].weights)
+        return self.modules[name]
 
-        if self.dual is not None:  # Eq. 2, in a fresh pass, since θ has just moved
-            hidden = self.frozen_reward(batch, (proposed,), self.dropout.at(REWARD_SCORE_SITES))
-            estimate = ops.mean_reward(hidden, self.frozen_reward.head, batch)
-            alpha = self.dual.state[0]
-            self.optimizers["policy"].descend((alpha, error), (self.minus_one, estimate))
-        else:
-            self.optimizers["policy"].descend((self.one, error))
+    def frozen(self, name: str) -> Transformer:
+        """The same network, for a pass that gives its weights no gradient."""
+        return self._transformer(name, self.optimizers[name].frozen())
 
-        ops.finish_step(
-            error.detach(), reward_terms, self.dual, self.totals, self.schedule
-        )  # Eq. 4
+    def action_error(self, hidden: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Loss]:
+        proposed, error = losses.fastest(losses.action_error, self.ops)(hidden, head, batch)
+        return proposed, _loss(error)
+
+    def reward_loss(self, hidden: Tensor, head: Head, batch: Batch) -> tuple[Loss, Loss]:
+        squared, hinge = losses.fastest(losses.reward_loss, self.ops)(hidden, head, batch)
+        return _loss(squared), _loss(hinge)
+
+    def mean_reward(self, hidden: Tensor, head: Head, batch: Batch) -> Loss:
+        return _loss(losses.fastest(losses.mean_reward, self.ops)(hidden, head, batch))
+
+    def mean(self, per_step: Tensor, batch: Batch) -> Loss:
+        """Of [B, K], over the steps that are not padding."""
+        if per_step.shape != batch.rewards.shape:
+            shapes = tuple(per_step.shape), tuple(batch.rewards.shape)
+            raise InputError("learner.mean got shape {}, for a batch of {}.".format(*shapes))
+        return _loss(losses.mean(per_step, batch))
+
+    def descend(self, names: str | tuple[str, ...], loss: Loss | Tensor) -> None:
+        """One clipped AdamW step of these networks or modules, and of no others."""
+        optimizers = [self.optimizers[x] for x in ((names,) if isinstance(names, str) else names)]
+        terms = [term for term in Loss.of(loss).terms if term.shares.requires_grad]
+        if not terms:
+            raise InputError(f"variant {self.variant}: the loss of {names!r} has no gradient.")
+        pulls = [self._as_tensor(weight).expand_as(shares) for weight, shares in terms]
+        FlatAdamW.descend(optimizers, [term.shares for term in terms], pulls)
+
+    @property
+    def alpha(self) -> Tensor:
+        return self._declared_dual().state[0]
+
+    def update_alpha(self, error: Loss | Tensor) -> None:
+        """Eq. 4. α moves as the step ends."""
+        self._constraint = Loss.of(error).shares(), self._declared_dual()
+
+    @property
+    def steps_done(self) -> Tensor:
+        return self.schedule.clock[1]
+
+    def random(self, *shape: int) -> Tensor:
+        """Uniform in (0, 1): new on each step and call, and the same again after a resume."""
+        return stream.uniform(self._next_dropout(), shape)
+
+    def _next_dropout(self) -> Dropout:
+        self._draws += 1
+        return Dropout(self.settings.dropout, self.schedule.clock, self._draws * stream.PASS_SITES)
+
+    def _transformer(self, name: str, weights: Mapping[str, Any]) -> Transformer:
+        network = self.variant.networks[name]
+        return Transformer(self.size, network, weights, self.ops, self._next_dropout)
+
+    def _as_tensor(self, weight: float | Tensor) -> Tensor:
+        if isinstance(weight, Tensor):
+            return weight
+        return (
+            self._constants[weight]
+            if weight in self._constants
+            else self.totals.new_full((), weight)
+        )
+
+    def _declared_dual(self) -> Dual:
+        if self.dual is None:
+            raise InputError(f"variant {self.variant} uses α, so it must set constrained = True.")
+        return self.dual
+
+    # What the trainer calls.
 
     def take_metrics(self) -> dict[str, float]:
-        """Mean losses since the last call, and α now. Waits for the device."""
-        squared_error, hinge, action_error, steps = self.totals.tolist()
+        """Their means since the last call, and α now. Waits for the device."""
+        *sums, steps = self.totals.tolist()
         self.totals.zero_()
         if not steps:
             return {}
-        metrics = {"action_error": action_error / steps}
-        if self.has_reward_model:
-            metrics["reward_loss"] = squared_error / steps
-        if self.conservative:
-            metrics["hinge"] = hinge / steps
-        if self.dual is not None:
-            metrics["alpha"] = self.dual.state[0].item()
-        return metrics
+        metrics = {name: x / steps for name, x in zip(self.variant.metrics, sums, strict=True)}
+        return metrics if self.dual is None else metrics | {"alpha": self.alpha.item()}
 
     def weights(self) -> dict[str, Tensor]:
-        """Live views of both networks' weights, as `role.name`."""
+        """Live views of all weights, as `role.name`."""
         return self._named("values", prefix="")
+
+    def untaken(self) -> dict[str, Tensor]:
+        """Live views of the sums that `take_metrics` would take."""
+        names = *self.variant.metrics, "steps"
+        return {f"totals.{name}": x for name, x in zip(names, self.totals, strict=True)}
 
     def state(self) -> dict[str, Tensor]:
         """Live views of everything that one step hands to the next, under stable names."""
         state = self.weights() | self._named("mean", "mean.") | self._named("variance", "variance.")
-        state |= {"clock": self.schedule.clock, "totals": self.totals}
+        state |= self._buffers | self.untaken() | {"clock": self.schedule.clock}
         return state if self.dual is None else state | {"dual": self.dual.state}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
@@ -107,6 +175,10 @@ class Learner:
             for role, optimizer in self.optimizers.items()
             for name, view in optimizer.named(getattr(optimizer.state, buffer)).items()
         }
+
+
+def _loss(shares: Tensor) -> Loss:
+    return Loss(Term(1.0, shares))
 
 
 def _initial_dual(settings: Settings, device: torch.device) -> Dual:

@@ -1,13 +1,14 @@
-"""The two causal transformers: the policy over (R, s, a), and the reward model over (s, a)."""
+"""The causal transformer that each of a variant's networks is: Figure 1 of the paper."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from cdt_fast.errors import InputError
+from cdt_fast.method.declaration import Network
 from cdt_fast.ops.interface import (
     Attention,
     Batch,
@@ -24,9 +25,8 @@ from cdt_fast.ops.interface import (
 )
 from cdt_fast.ops.parts import trunk_by_parts
 
-Role = Literal["policy", "reward"]
 INITIAL_DEVIATION = 0.02
-NO_DROPOUT = Dropout()
+EVERY_STEP, LAST_STEP = slice(None), slice(-1, None)
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,18 @@ class Architecture:
 
     @property
     def features(self) -> int:
-        """The policy's inputs, with a 1 for each kind of token. The reward model has two fewer."""
+        """A step's inputs, with a 1 for each kind of token. Without returns it has two fewer."""
         return 1 + self.observation_dim + self.action_dim + 3
 
     @property
     def trunk(self) -> TrunkSize:
-        """The policy's, which has the longer sequences. Both networks use the same kernels."""
+        """With three tokens a step. All of a run's networks use the same kernels."""
         return TrunkSize(self.width, self.heads, self.layers, 3 * self.context)
 
 
-def roles(variant: str) -> tuple[Role, ...]:
-    return ("policy",) if variant == "dt" else ("policy", "reward")
-
-
-def weight_shapes(size: Architecture, role: Role) -> dict[str, tuple[int, ...]]:
-    width = size.width
-    features, outputs = (
-        (size.features, size.action_dim) if role == "policy" else (size.features - 2, 1)
-    )
+def weight_shapes(size: Architecture, network: Network) -> dict[str, tuple[int, ...]]:
+    width, outputs = size.width, network.outputs or size.action_dim
+    features = size.features if "return" in network.reads else size.features - 2
     shapes: dict[str, tuple[int, ...]] = {
         "embed.inputs": (features, width),
         "embed.time": (size.time_steps, width),
@@ -92,16 +86,15 @@ def in_shards(name: str, whole_layers: bool) -> bool:
 
 
 def initial_weights(
-    size: Architecture, role: Role, generator: torch.Generator
+    size: Architecture, network: Network, generator: torch.Generator
 ) -> dict[str, Tensor]:
-    shapes = weight_shapes(size, role)
+    shapes = weight_shapes(size, network)
     weights = {name: torch.zeros(shape, dtype=torch.float32) for name, shape in shapes.items()}
     for name, weight in weights.items():
         if name.endswith("norm"):
             weight[0] = 1
         elif name == "embed.inputs":
-            biases = 3 if role == "policy" else 2
-            weight[:-biases].normal_(0, INITIAL_DEVIATION, generator=generator)
+            weight[: -len(network.reads)].normal_(0, INITIAL_DEVIATION, generator=generator)
         elif not name.endswith("bias"):
             weight.normal_(0, INITIAL_DEVIATION, generator=generator)
     return weights
@@ -111,12 +104,17 @@ class Transformer:
     """Pre-LayerNorm GPT-2 blocks, up to the LayerNorm that feeds `head`."""
 
     def __init__(
-        self, size: Architecture, role: Role, weights: Mapping[str, Weight], ops: Ops
+        self,
+        size: Architecture,
+        network: Network,
+        weights: Mapping[str, Weight],
+        ops: Ops,
+        next_dropout: Callable[[], Dropout] = Dropout,
     ) -> None:
         def named(prefix: str, *names: str) -> list[Weight]:
             return [weights[f"{prefix}.{name}"] for name in names]
 
-        self.heads, self.tokens_per_step = size.heads, 3 if role == "policy" else 2
+        self.size, self.network, self.next_dropout = size, network, next_dropout
         self.run = ops.trunk if ops.splits(size.trunk) else partial(trunk_by_parts, ops)
         self.head = Head(*named("head", "weight", "bias"))
         blocks = tuple(
@@ -133,15 +131,45 @@ class Transformer:
         embedding = Embedding(*named("embed", "inputs", "time", "norm"))
         self.trunk = Trunk(embedding, blocks, weights["head.norm"])
 
-    def __call__(
-        self,
-        batch: Batch,
-        actions: tuple[Tensor, ...],
-        dropout: Dropout = NO_DROPOUT,
-        last_step_only: bool = False,
-    ) -> Tensor:
-        """[len(actions) * B, K or 1, W]. Each entry of `actions` stands in for the batch's."""
-        # The policy answers at the token of s_t, the reward model at that of a_t: both are second.
-        stride = self.tokens_per_step * (batch.rewards.shape[1] if last_step_only else 1)
-        read = Read(stride - self.tokens_per_step + 1, stride)
-        return self.run(batch, actions, self.trunk, self.heads, read, dropout)
+    def __call__(self, batch: Batch, *actions: Tensor) -> Tensor:
+        """What the head reads: [B, K, W].
+
+        `actions` stand in for the batch's. With two, both run as one batch of 2B windows.
+        """
+        return self.hidden(*self._checked(batch, actions or (batch.actions,)), EVERY_STEP)
+
+    def hidden(self, batch: Batch, actions: tuple[Tensor, ...], steps: slice | Tensor) -> Tensor:
+        """The same at those `steps` alone, for inputs that are known to be sound."""
+        kinds, at = len(self.network.reads), self.network.reads.index(self.network.answers_at)
+        read = Read(at, kinds)
+        if isinstance(steps, Tensor):
+            read = Read(at, kinds, steps * kinds + at)
+        elif steps == LAST_STEP:
+            tokens = kinds * batch.rewards.shape[1]
+            read = Read(tokens - kinds + at, tokens)
+        return self.run(batch, actions, self.trunk, self.size.heads, read, self.next_dropout())
+
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """The linear head: [..., W] -> [..., outputs]."""
+        return torch.nn.functional.linear(hidden, self.head.weight.value, self.head.bias.value)
+
+    def _checked(
+        self, batch: Batch, actions: tuple[Tensor, ...]
+    ) -> tuple[Batch, tuple[Tensor, ...]]:
+        """Kernels trust shapes and types, and pass a gradient to lone actions alone."""
+        size, (windows, steps) = self.size, batch.rewards.shape
+        ends = (), (size.observation_dim,), (size.action_dim,), ()
+        wanted = [((windows, steps, *end), torch.float32) for end in ends]
+        wanted += [((windows,), torch.int32)] * 2 + [wanted[2]] * min(len(actions), 2)
+        if [(x.shape, x.dtype) for x in (*batch, *actions)] != wanted or steps > size.context:
+            raise InputError(
+                "a network takes a batch of at most the run's context, with its types and widths, "
+                "and up to two sets of actions that are shaped like the batch's."
+            )
+        inputs = batch.returns_to_go, batch.observations, *(actions if actions[1:] else ())
+        if any(x.requires_grad for x in inputs):
+            raise InputError(
+                "a network passes a gradient to one set of actions, and to no other input. "
+                "Detach the others, or make a pass for each set."
+            )
+        return Batch(*(x.contiguous() for x in batch)), tuple(x.contiguous() for x in actions)

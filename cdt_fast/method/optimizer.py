@@ -1,13 +1,12 @@
 """Clip and AdamW on flat buffers, and the schedule of rates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdt_fast.config import Settings
-from cdt_fast.method.networks import in_shards
 from cdt_fast.ops.interface import BETA1, BETA2, AdamState, Ops, Schedule, Weight
 
 ALIGNMENT = 16  # floats: each weight starts on a cache line, which also allows wide GPU loads
@@ -31,15 +30,17 @@ class FlatAdamW:
     def __init__(
         self,
         initial: Mapping[str, Tensor],
+        sharded: set[str],
+        split_count: int,
         settings: Settings,
         schedule: Schedule,
         ops: Ops,
-        split_count: int,
     ) -> None:
+        """Gradients of the `sharded` come in shards, and the others in splits: see `Weight`."""
         self.ops, self.schedule = ops, schedule
         self._places: dict[str, tuple[slice, torch.Size]] = {}
+        self._written: set[int] = set()
         size = vector_size = 0
-        sharded = {name for name in initial if in_shards(name, split_count > 0)}
         for name in sorted(initial, key=lambda name: name not in sharded):
             count = initial[name].numel()
             self._places[name] = slice(size, size + count), initial[name].shape
@@ -54,16 +55,13 @@ class FlatAdamW:
 
         self.weights: dict[str, Weight] = {}
         for name, (place, shape) in self._places.items():
-            value = values[place].view(shape).copy_(initial[name]).detach().requires_grad_()
-            value.grad = grads[place].view(shape)
-            sink = value.grad
-            if name in sharded:
+            sink = grads[place].view(shape)
+            if name in sharded and ops.shards:
                 sink = shards[:, place].unflatten(1, shape)
             elif split_count:
-                sink = splits.narrow(1, place.start - vector_size, value.numel()).unflatten(
-                    1, shape
-                )
-            self.weights[name] = Weight(value, sink)
+                sink = splits.narrow(1, place.start - vector_size, sink.numel()).unflatten(1, shape)
+            value = nn.Parameter(values[place].view(shape).copy_(initial[name]))
+            self.weights[name] = Weight(value, sink, self._written)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """One of the flat buffers, as a view for each weight."""
@@ -73,9 +71,28 @@ class FlatAdamW:
         """The same, live weights, for a pass that gives them no gradient."""
         return {name: Weight(value) for name, value in self.named(self.state.values).items()}
 
-    def descend(self, *terms: tuple[Tensor, Tensor]) -> None:
-        """One step down the sum of coefficient × loss; each loss comes as its shares."""
-        # Coefficients enter as the shares' gradients, so forming the sum launches nothing.
-        losses = [shares for _, shares in terms]
-        torch.autograd.backward(losses, [factor.expand_as(shares) for factor, shares in terms])
-        self.ops.adamw(self.state, self.schedule)
+    @staticmethod
+    def descend(
+        optimizers: Sequence["FlatAdamW"], outputs: list[Tensor], pulls: list[Tensor]
+    ) -> None:
+        """One step of each, down the gradient that these pulls on these outputs give."""
+        weights = [weight for optimizer in optimizers for weight in optimizer.weights.values()]
+        for optimizer in optimizers:
+            optimizer._written.clear()
+        plain = torch.autograd.grad(outputs, [x.value for x in weights], pulls, allow_unused=True)
+        for weight, grad in zip(weights, plain, strict=True):
+            _complete(weight, grad)
+        for optimizer in optimizers:
+            optimizer.ops.adamw(optimizer.state, optimizer.schedule)
+            # A kernel's write is unseen. With this, autograd refuses a pass of the old weights.
+            torch.autograd.graph.increment_version(optimizer.state.values)
+
+
+def _complete(weight: Weight, grad: Tensor | None) -> None:
+    """Makes the sink the whole gradient: what fused ops wrote, and `grad` from all other ops."""
+    sink, is_written = weight.live_sink, weight.is_written
+    first = sink[0] if sink.dim() > weight.value.dim() else sink
+    if not is_written and (grad is None or first is not sink):
+        sink.zero_()
+    if grad is not None:
+        first.add_(grad) if is_written else first.copy_(grad)

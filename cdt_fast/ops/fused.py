@@ -1,15 +1,17 @@
 """Differentiable ops made of a back end's kernels and library matrix products.
 
 Autograd only routes the activations' gradients. Weights' gradients go straight to their sinks in
-the optimiser's flat buffers, so nothing is zeroed, accumulated or copied on the way.
+the optimiser's flat buffers, so nothing is zeroed, accumulated or copied for a weight used once.
+The losses are twins of the functions of the same names in `method/losses.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cdt_fast.errors import InputError
 from cdt_fast.ops.interface import (
     AdamState,
     Attention,
@@ -36,20 +38,72 @@ class _Node(torch.autograd.Function):
     """Attaches outputs that are already computed to their inputs, with a closure as backward."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Backward, outputs: tuple[Tensor, ...], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, backward: Backward, outputs: tuple[Tensor, ...], read: Any, *inputs: Tensor
+    ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.run = backward
+        ctx.save_for_backward(*read)
         # Aliases: the closure holds the originals, which must not hold this node in turn.
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        _ = ctx.saved_tensors  # raises if one has changed since, or on a second pass
         run, ctx.run = ctx.run, None  # frees the saved activations as the pass goes
-        return None, None, *run(*grads)
+        return None, None, None, *run(*grads)
 
 
-def _attach(backward: Backward, outputs: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-    return _Node.apply(backward, outputs, *inputs) if torch.is_grad_enabled() else outputs
+def _attach(
+    backward: Backward,
+    outputs: tuple[Tensor, ...],
+    inputs: tuple[Tensor, ...],
+    weights: Any,
+    read: tuple[Tensor, ...] = (),
+) -> tuple[Tensor, ...]:
+    """`backward` gives the gradients of `inputs`, and overwrites the sinks of `weights`.
+
+    It may also `read` tensors that the caller holds, and so could change.
+    """
+    if not torch.is_grad_enabled():
+        return outputs
+    weights = list(_leaves(weights))
+
+    def adding(*grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        earlier = [(x.live_sink, x.live_sink.clone()) for x in weights if x.is_written]
+        d_inputs = backward(*grads)
+        for sink, part in earlier:
+            sink.add_(part)
+        for weight in weights:
+            if weight.written is not None:
+                weight.written.add(id(weight.sink))
+        return *d_inputs, *[None] * len(weights)
+
+    values = [weight.value for weight in weights]
+    return _Node.apply(adding, outputs, (*read, *values), *inputs, *values)
+
+
+def _leaves(weights: Any) -> Iterator[Weight]:
+    if isinstance(weights, Weight):
+        yield weights
+    else:
+        for part in weights:
+            yield from _leaves(part)
+
+
+def _head_inputs(x: Tensor, head: Head, batch: Batch, outputs: int, copies: int = 1) -> Any:
+    """As kernels can take them. A variant may have made these by itself."""
+    (windows, steps), width = batch.rewards.shape, head.weight.value.shape[1]
+    shapes = [(n * windows, steps, width) for n in range(1, copies + 1)]
+    logged = batch.actions, batch.rewards
+    types = [y.dtype for y in (x, *logged, batch.lengths)] == [torch.float32] * 3 + [torch.int32]
+    sizes = len(head.weight.value), batch.actions.shape[:2], batch.lengths.shape
+    if x.shape not in shapes or not types or sizes != (outputs, (windows, steps), (windows,)):
+        raise InputError(
+            f"this loss takes a head of {outputs} output(s), its network's float32 result of shape "
+            f"{' or '.join(map(str, shapes))}, and that pass's batch; it got {tuple(x.shape)}."
+        )
+    return x.contiguous(), Batch(*(field.contiguous() for field in batch))
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -70,6 +124,7 @@ class FusedOps:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.shards = kernels.shards
+        self._zero = kernels.empty(1).zero_()
 
     def splits(self, size: TrunkSize) -> int:
         return 0
@@ -107,20 +162,19 @@ class FusedOps:
         k.embed_forward(batch, actions, weights, norm, dropout, saved, normed)
         wants_d_actions = actions[0].requires_grad
 
-        def backward(d_stream: Tensor, d_normed: Tensor) -> tuple[Tensor | None, None]:
+        def backward(d_stream: Tensor, d_normed: Tensor) -> tuple[Tensor | None]:
             d_raw = k.empty(*shape)
             k.embed_backward(saved, weights.norm, norm, dropout, d_stream, d_normed, d_raw)
             if weights.inputs.sink is not None and weights.time.sink is not None:
                 k.matmul(saved.features.T, _flat(d_raw), weights.inputs.sink)
                 k.time_backward(batch, d_raw, weights.time.sink)
             if not wants_d_actions:
-                return None, None
+                return (None,)
             action_rows = Weight(_action_rows(batch, weights))
             d_actions = self._linear(Read(kinds - 1, kinds).rows(d_raw), action_rows)
-            return d_actions.view(batch.actions.shape), None
+            return (d_actions.view(batch.actions.shape),)
 
-        # One weight goes in as an input, or autograd would see no reason to call `backward`.
-        stream, normed = _attach(backward, (saved.stream, normed), actions[0], weights.time.value)
+        stream, normed = _attach(backward, (saved.stream, normed), actions[:1], (weights, norm))
         return stream, normed
 
     def attention(
@@ -133,7 +187,7 @@ class FusedOps:
         if read.stride == 1:
             q, kv = self._linear(x_rows, weights.qkv).split([width, 2 * width], dim=1)
         else:
-            value, sink = weights.qkv
+            value, sink, _ = weights.qkv
             to_q, to_kv = (
                 Weight(value[rows], None if sink is None else sink[rows])
                 for rows in (slice(width), slice(width, None))
@@ -159,7 +213,7 @@ class FusedOps:
                 self._linear_backward(read.rows(x_rows), to_q, d_q, add_to=read.rows(d_x))
             return (d_x.view(shape),)
 
-        return _attach(backward, (y,), x)[0]
+        return _attach(backward, (y,), (x,), weights)[0]
 
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
         x_rows = _flat(x)
@@ -173,7 +227,8 @@ class FusedOps:
             self.kernels.relu_backward(hidden, weights.bias, d_hidden)
             return (self._linear_backward(x_rows, weights.up, d_hidden).view(d_y.shape),)
 
-        return _attach(backward, (self._linear(hidden, weights.down).view(x.shape),), x)[0]
+        y = self._linear(hidden, weights.down).view(x.shape)
+        return _attach(backward, (y,), (x,), weights)[0]
 
     def add_norm(
         self,
@@ -190,6 +245,7 @@ class FusedOps:
         k.add_norm_forward(read.rows(stream.detach()), branch, bias, norm, dropout, total, normed)
 
         def backward(d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor, Tensor]:
+            d_normed = d_normed.contiguous()  # the last one comes from the variant's own ops
             d_stream = k.empty(*stream_shape)
             d_branch = k.empty(*total.shape) if dropout.rate or read.stride > 1 else None
             k.add_norm_backward(
@@ -197,52 +253,60 @@ class FusedOps:
             )
             return d_stream, d_stream if d_branch is None else d_branch
 
-        new_stream, normed = _attach(backward, (total, normed), stream, branch)
+        new_stream, normed = _attach(backward, (total, normed), (stream, branch), (bias, norm))
         return new_stream, normed
 
-    def action_head(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
-        k = self.kernels
+    def _pull(self, grad: Tensor | None, like: Tensor) -> Tensor:
+        """The gradient of shares that a loss may have left out."""
+        return self._zero.expand(len(like)) if grad is None else grad
+
+    def action_error(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
+        k, (x, batch) = self.kernels, _head_inputs(x, head, batch, batch.actions.shape[-1])
         actions, error = k.empty(*batch.actions.shape), k.empty(len(x))
         k.action_forward(x, head, batch, actions, error)
 
-        def backward(d_actions: Tensor | None, d_error: Tensor) -> tuple[Tensor]:
-            d_x = k.empty(*x.shape)
-            k.action_backward(x, head, batch, actions, d_actions, d_error, d_x)
+        def backward(d_actions: Tensor | None, d_error: Tensor | None) -> tuple[Tensor]:
+            d_x, d_actions = (
+                k.empty(*x.shape),
+                None if d_actions is None else d_actions.contiguous(),
+            )
+            k.action_backward(x, head, batch, actions, d_actions, self._pull(d_error, error), d_x)
             return (d_x,)
 
-        proposed, error = _attach(backward, (actions, error), x)
-        return proposed, error
+        proposed, shares = _attach(backward, (actions, error), (x,), head, (x, actions))
+        return proposed, shares
 
-    def _reward_head(self, x: Tensor, head: Head, batch: Batch, shares: Tensor) -> Tensor:
-        k = self.kernels
-        rewards = k.empty(*x.shape[:2])
-        k.reward_forward(x, head, batch, rewards, shares)
+    def _reward_head(self, x: Tensor, head: Head, batch: Batch, fit: bool) -> tuple[Tensor, Tensor]:
+        k, (x, batch) = self.kernels, _head_inputs(x, head, batch, 1, copies=2 if fit else 1)
+        rewards, shares = k.empty(*x.shape[:2]), k.empty(2, len(batch.lengths))
+        k.reward_forward(x, head, batch, fit, rewards, shares)
 
-        def backward(d_shares: Tensor) -> tuple[Tensor]:
+        def backward(*d_shares: Tensor | None) -> tuple[Tensor]:
+            d_term, d_hinge = (self._pull(grad, batch.lengths) for grad in d_shares)
             d_x = k.empty(*x.shape)
-            k.reward_backward(x, head, batch, rewards, d_shares, d_x)
+            k.reward_backward(x, head, batch, fit, rewards, d_term, d_hinge, d_x)
             return (d_x,)
 
-        return _attach(backward, (shares,), x)[0]
+        term, hinge = _attach(backward, tuple(shares), (x,), head, (x,))
+        return term, hinge
 
-    def reward_loss(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        return self._reward_head(x, head, batch, self.kernels.empty(2, len(batch.lengths)))
+    def reward_loss(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._reward_head(x, head, batch, fit=True)
 
     def mean_reward(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        return self._reward_head(x, head, batch, self.kernels.empty(len(batch.lengths)))
+        return self._reward_head(x, head, batch, fit=False)[0]
 
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
         self.kernels.adamw(state, schedule)
 
     def finish_step(
         self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
+        metrics: tuple[Tensor, ...],
         totals: Tensor,
+        constraint: tuple[Tensor, Dual] | None,
         schedule: Schedule,
     ) -> None:
-        self.kernels.finish_step(error, reward_terms, dual, totals, schedule)
+        self.kernels.finish_step(metrics, totals, constraint, schedule)
 
 
 class LayerOps(FusedOps):
@@ -277,8 +341,8 @@ class LayerOps(FusedOps):
             self.relu_outputs += [*earlier, last[:, read.first :: read.stride]]
         wants_d_actions = actions[0].requires_grad
 
-        def backward(d_out: Tensor) -> tuple[Tensor | None, None]:
-            d_stream, factors = k.layers_backward(saved, weights, read, dropout, d_out)
+        def backward(d_out: Tensor) -> tuple[Tensor | None]:
+            d_stream, factors = k.layers_backward(saved, weights, read, dropout, d_out.contiguous())
             d_raw = k.empty(*d_stream.shape)
             d_actions = k.empty(*batch.actions.shape) if wants_d_actions else None
             k.embed_backward(
@@ -287,6 +351,6 @@ class LayerOps(FusedOps):
             )  # fmt: skip
             if weights.trained:
                 k.weight_gradients(batch, weights, tokens, d_raw, factors)
-            return d_actions, None
+            return (d_actions,)
 
-        return _attach(backward, (out,), actions[0], embedding.time.value)[0]
+        return _attach(backward, (out,), actions[:1], weights)[0]

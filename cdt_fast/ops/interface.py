@@ -3,8 +3,7 @@
 Shapes: B windows of K steps; S sequences (B, or 2B where a logged and a generated copy of the
 batch run as one) of T tokens, of which Q are read; width W; O observations; A actions.
 
-A loss is returned as *shares*, one for each window, that add up to its mean over real steps. That
-saves a reduction across the whole batch in the middle of a step.
+The losses are not here: `method/losses.py` defines them, and `fused.py` has their fast twins.
 """
 
 from dataclasses import dataclass
@@ -31,14 +30,19 @@ class Batch(NamedTuple):
 class Weight(NamedTuple):
     """A parameter, and where its gradient goes.
 
-    Plain ops reach `value.grad` through autograd. Fused ops overwrite `sink`, so a backward pass
-    may use a weight only once. A matrix's sink is its gradient. A vector's is [shards, *shape]:
-    partial sums that the optimiser adds in a fixed order, which needs no float atomics. Under the
-    `trunk` op, all of its weights but the embedding's norm have [splits, *shape] instead.
+    Plain ops give their part through autograd. Fused ops write `sink`: the first use in a backward
+    pass overwrites it, and later ones add. A matrix's sink is its gradient. A vector's is
+    [shards, *shape]: partial sums that the optimiser adds in a fixed order, which needs no float
+    atomics. Under the `trunk` op, all weights but the embedding's norm have [splits, *shape].
     """
 
     value: Tensor
     sink: Tensor | None = None  # None: frozen
+    written: set[int] | None = None  # the ids of the sinks that this backward pass has written
+
+    @property
+    def is_written(self) -> bool:
+        return id(self.sink) in (self.written or ())
 
     @property
     def live_sink(self) -> Tensor:
@@ -102,6 +106,13 @@ class Read(NamedTuple):
 
     first: int = 0
     stride: int = 1
+    only: Tensor | None = None  # or just these, which a graph computes; for the reference alone
+
+    def of(self, x: Tensor) -> Tensor:
+        """[..., T, W] -> [..., Q, W]."""
+        if self.only is None:
+            return x[..., self.first :: self.stride, :]
+        return x.index_select(-2, self.only)
 
     def rows(self, x: Tensor) -> Tensor:
         """[S, T, W] -> [S * Q, W], as a view."""
@@ -160,6 +171,10 @@ class Dual:
     log_min: float
     log_max: float
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        return self.threshold, self.learning_rate, self.log_min, self.log_max
+
 
 class Ops(Protocol):
     shards: int
@@ -212,33 +227,8 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """stream[read] + dropout(branch + bias), [S, Q, W], and the same through `norm`."""
 
-    def action_head(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
-        """[B, K, W] -> actions [B, K, A], and shares [B] of their squared distance to the log."""
-
-    def reward_loss(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        """Eq. 1. [B or 2B, K, W] -> shares [2, B] of the squared error and of the hinge.
-
-        The second half of `x`, if any, is the generated copy; without it the hinge is zero.
-        """
-
-    def mean_reward(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        """[B, K, W] -> shares [B] of the mean estimated reward."""
-
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
         """Clip the gradient by its norm and take one AdamW step."""
-
-    def finish_step(
-        self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
-        totals: Tensor,
-        schedule: Schedule,
-    ) -> None:
-        """Update α (Eq. 4), add the losses to `totals`, and advance the clock.
-
-        `totals` is [4]: squared error, hinge, action error, steps.
-        """
 
 
 OPS = tuple(name for name in vars(Ops) if not name.startswith("_") and name != "splits")

@@ -146,23 +146,30 @@ class Kernels(Protocol):
         """`d_error` may have any stride."""
 
     def reward_forward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, shares: Tensor
+        self, x: Tensor, head: Head, batch: Batch, fit: bool, rewards: Tensor, shares: Tensor
     ) -> None:
-        """`shares` is [2, B] for Eq. 1's terms, or [B] for the mean reward."""
+        """`shares` is [2, B]. With `fit`, Eq. 1's two terms; without, the mean reward and zeros."""
 
     def reward_backward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, d_shares: Tensor, d_x: Tensor
+        self,
+        x: Tensor,
+        head: Head,
+        batch: Batch,
+        fit: bool,
+        rewards: Tensor,
+        d_term: Tensor,
+        d_hinge: Tensor,
+        d_x: Tensor,
     ) -> None:
-        """`d_shares` may have any strides."""
+        """`d_term` and `d_hinge` are [B], with any stride."""
 
     def adamw(self, state: AdamState, schedule: Schedule) -> None: ...
 
     def finish_step(
         self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
+        metrics: tuple[Tensor, ...],
         totals: Tensor,
+        constraint: tuple[Tensor, Dual] | None,
         schedule: Schedule,
     ) -> None: ...
 

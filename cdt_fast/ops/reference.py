@@ -1,5 +1,7 @@
 """Every op in plain PyTorch, differentiated by autograd: the twin that fast ops must match."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,9 +16,7 @@ from cdt_fast.ops.interface import (
     Attention,
     Batch,
     Dropout,
-    Dual,
     Embedding,
-    Head,
     Mlp,
     Read,
     Schedule,
@@ -37,23 +37,13 @@ def _norm(x: Tensor, norm: Weight) -> Tensor:
     return functional.layer_norm(x, gain.shape, gain, shift, NORM_EPSILON)
 
 
-def _shares(per_step: Tensor, batch: Batch) -> Tensor:
-    """[..., B, K] -> [..., B]."""
-    real = torch.arange(per_step.shape[-1], device=per_step.device) < batch.lengths[:, None]
-    return torch.where(real, per_step, 0).sum(-1) / batch.lengths.sum()
-
-
-def _rewards(x: Tensor, head: Head) -> Tensor:
-    # Not a matrix product, which TF32 would round enough to flip the hinge.
-    return (x * head.weight.value).sum(-1) + head.bias.value
-
-
-def _rates(schedule: Schedule) -> Tensor:
+def rates_now(schedule: Schedule) -> Tensor:
     """[3]: this step's row of the table."""
     return schedule.table[schedule.clock[1:].clamp(max=len(schedule.table) - 1)][0]
 
 
-def _adam_direction(grad: Tensor, mean: Tensor, variance: Tensor, rates: Tensor) -> Tensor:
+def adam_direction(grad: Tensor, moments: Sequence[Tensor], rates: Tensor) -> Tensor:
+    mean, variance = moments
     mean.lerp_(grad, 1 - BETA1)
     variance.mul_(BETA2).addcmul_(grad, grad, value=1 - BETA2)
     return (mean * rates[1]).div_(variance.sqrt().mul_(rates[2]).add_(ADAM_EPSILON))
@@ -88,17 +78,17 @@ class ReferenceOps:
     def attention(
         self, x: Tensor, weights: Attention, heads: int, read: Read, dropout: Dropout
     ) -> Tensor:
-        _, tokens, width = x.shape
+        tokens, width = x.shape[-2:]
         to_q, to_kv = weights.qkv.value.split([width, 2 * width])
         q_bias, v_bias = weights.bias.value
-        q = functional.linear(x[:, read.first :: read.stride], to_q) + q_bias
-        k, v = functional.linear(x, to_kv).chunk(2, dim=-1)
-        q, k, v = (y.unflatten(-1, (heads, -1)).transpose(1, 2) for y in (q, k, v + v_bias))
+        q = functional.linear(read.of(x), to_q) + q_bias
+        k, v = functional.linear(x, to_kv).split([width, width], dim=-1)
+        q, k, v = (y.unflatten(-1, (heads, -1)).transpose(-3, -2) for y in (q, k, v + v_bias))
         position = torch.arange(tokens, device=x.device)
-        future = position > position[read.first :: read.stride, None]
+        future = position > read.of(position[:, None])
         scores = (q @ k.mT * (width // heads) ** -0.5).masked_fill(future, -torch.inf)
         mixed = _drop(scores.softmax(-1), dropout) @ v
-        return functional.linear(mixed.transpose(1, 2).flatten(2), weights.out.value)
+        return functional.linear(mixed.transpose(-3, -2).flatten(-2), weights.out.value)
 
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
         hidden = self.relu(functional.linear(x, weights.up.value).add_(weights.bias.value))
@@ -116,46 +106,13 @@ class ReferenceOps:
         read: Read,
         dropout: Dropout,
     ) -> tuple[Tensor, Tensor]:
-        stream = stream[:, read.first :: read.stride] + _drop(branch + bias.value, dropout)
+        stream = read.of(stream) + _drop(branch + bias.value, dropout)
         return stream, _norm(stream, norm)
 
-    def action_head(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
-        actions = functional.linear(x, head.weight.value, head.bias.value).tanh()
-        return actions, _shares((actions - batch.actions).square().sum(-1), batch)
-
-    def reward_loss(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        logged, *generated = _rewards(x, head).split(len(batch.rewards))
-        hinge = (generated[0] - logged).relu() if generated else torch.zeros_like(logged)
-        return _shares(torch.stack([(logged - batch.rewards).square(), hinge]), batch)
-
-    def mean_reward(self, x: Tensor, head: Head, batch: Batch) -> Tensor:
-        return _shares(_rewards(x, head), batch)
-
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
-        rates = _rates(schedule)
+        rates = rates_now(schedule)
         rate = rates[0] * state.learning_rate
         norm = state.grads.square().sum().sqrt()
         state.grads.mul_((state.clip / (norm + CLIP_EPSILON)).clamp(max=1))
-        direction = _adam_direction(state.grads, state.mean, state.variance, rates)
+        direction = adam_direction(state.grads, (state.mean, state.variance), rates)
         state.values.mul_(1 - rate * state.weight_decay).sub_(direction.mul_(rate))
-        state.grads.zero_()  # in place: autograd adds into views of this buffer
-
-    def finish_step(
-        self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
-        totals: Tensor,
-        schedule: Schedule,
-    ) -> None:
-        error = error.sum()
-        if dual is not None:
-            alpha, log_alpha, mean, variance = dual.state
-            direction = _adam_direction(dual.threshold - error, mean, variance, _rates(schedule))
-            log_alpha.sub_(dual.learning_rate * direction).clamp_(dual.log_min, dual.log_max)
-            alpha.copy_(log_alpha.exp())
-        if reward_terms is not None:
-            totals[:2].add_(reward_terms.sum(-1))
-        totals[2].add_(error)
-        totals[3].add_(1)
-        schedule.clock[1].add_(1)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cdt_fast.ops.interface import Dropout
 
-# Site 0 draws the windows. Each pass of a network has a range of sites of its own.
-POLICY_SITES, REWARD_FIT_SITES, REWARD_SCORE_SITES = 1 << 10, 2 << 10, 3 << 10
+# Site 0 draws the windows. A step's nth pass of a network has the sites from n times this on.
+PASS_SITES = 1 << 10
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
@@ -33,6 +33,13 @@ def random_bits(clock: Tensor, site: int, count: int) -> Tensor:
     key = _mix(_mix(_mix(seed) + step) + site)
     index = torch.arange(count, dtype=torch.int32, device=clock.device)
     return _mix(index.mul_(0x9E3779B9 - 2**32).add_(key))
+
+
+def uniform(source: Dropout, shape: tuple[int, ...]) -> Tensor:
+    """In (0, 1), from the bits of that site."""
+    assert source.clock is not None
+    bits = random_bits(source.clock, source.site, math.prod(shape))
+    return _shifted(bits, 9).float().add_(0.5).mul_(2**-23).view(shape)
 
 
 def keep_mask(dropout: Dropout, shape: torch.Size) -> Tensor:

@@ -9,16 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from torch import Tensor
 
-from cdt_fast.acting.tensor_file import (
-    check_shapes,
-    check_sum,
-    load_header,
-    load_tensors,
-    save_tensors,
-)
-from cdt_fast.config import flag
 from cdt_fast.errors import InputError
 from cdt_fast.files import naming, write_atomically
 from cdt_fast.runs.board import Board
@@ -45,32 +36,6 @@ def check_resumable(path: Path) -> None:
         raise InputError(f"{path} has no {CHECKPOINT} to resume from. Start without --resume.")
     if not (path / CHECKPOINT).is_file():
         check_unused(path, f"It has no {CHECKPOINT} to resume from.")
-
-
-def saved_choices(path: Path) -> dict[str, Any]:
-    """The recipe and the set-up of the run in this folder, if it has a checkpoint."""
-    if not (path / CHECKPOINT).is_file():
-        return {}
-    header = load_header(path / CHECKPOINT, "checkpoint", VERSION)
-    return _recipe(header) | (header.get("setup") or setup_from_config(path / "config.json"))
-
-
-def setup_from_config(path: Path) -> dict[str, Any]:
-    """For a checkpoint without one. A run that was killed as it began has no config.json either."""
-    config = read_json(path) if path.exists() else {}
-    setup = {
-        name: config.get(name)
-        for name in ("preset", "backend", "precision", "matmul", "simd", "kernels")
-    }
-    if setup["backend"] == "triton":
-        setup["kernels"] = setup["kernels"] or "parts"  # the format leaves this key optional
-    threads = re.search(r"(\d+) threads", config.get("runtime", ""))
-    setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}
-    return setup if config else {}
-
-
-def _recipe(header: dict[str, Any]) -> dict[str, Any]:
-    return {"holdout": 0.0} | header.get("recipe", {})  # the format leaves this key optional
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -126,6 +91,10 @@ class RunFolder:
         self.rows: list[Row] = []
         self._board: Board | None = None
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.path / CHECKPOINT).is_file()
+
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         text = json.dumps({"format_version": VERSION, **content}, indent=2)
         write_atomically(self.path / name, f"{text}\n".encode())
@@ -139,33 +108,21 @@ class RunFolder:
             self._board = self._board or Board(path)
             self._board.add(new)
 
-    def save_checkpoint(
-        self, state: Mapping[str, Tensor], recipe: Mapping[str, Any], setup: Mapping[str, Any]
-    ) -> None:
-        """A resumed run must have the same `recipe`, and takes over the `setup`."""
-        header = {"recipe": recipe, "setup": setup, "rows": len(self.rows)}
-        save_tensors(self.path / CHECKPOINT, "checkpoint", VERSION, state, header)
-
-    def load_checkpoint(
-        self, like: Mapping[str, Tensor], recipe: Mapping[str, Any]
-    ) -> dict[str, Tensor]:
-        """Also drops the metrics logged after the checkpoint, since those steps are run again."""
-        path = self.path / CHECKPOINT
-        state, header = load_tensors(path, "checkpoint", VERSION)
-        check_sum(path, state, header)
-        saved = _recipe(header)
-        if saved.get("fingerprint") != recipe["fingerprint"]:
-            raise InputError(f"{path}: this run was trained on other data.")
-        for name, value in recipe.items():
-            if saved.get(name) != value:
-                raise InputError(
-                    f"{path}: this run has {flag(name)} {saved.get(name)}, not {value}. "
-                    "Resume with the flags that started it."
-                )
-        check_shapes(path, state, {name: tensor.shape for name, tensor in like.items()})
-
+    def rewind(self, count: int) -> None:
+        """Takes up the first `count` lines of an earlier attempt, and drops the rest."""
         metrics = self.path / "metrics.jsonl"
-        lines = metrics.read_bytes().splitlines()[: header["rows"]] if metrics.exists() else []
-        self.rows += parse_metrics(metrics, lines)
-        write_atomically(metrics, b"".join(line + b"\n" for line in lines))
-        return state
+        lines = metrics.read_bytes().splitlines()[:count] if metrics.exists() else []
+        self.rows = parse_metrics(metrics, lines)
+        self._rewrite()
+
+    def amend(self, scores: Row) -> None:
+        """Adds to the last line."""
+        self.rows[-1] |= scores
+        self._rewrite()
+        if self._board is not None:
+            with naming(self.path / "tensorboard"):
+                self._board.add([{"step": self.rows[-1]["step"], **scores}])
+
+    def _rewrite(self) -> None:
+        text = "".join(f"{json.dumps(row)}\n" for row in self.rows)
+        write_atomically(self.path / "metrics.jsonl", text.encode())

@@ -1,6 +1,7 @@
 """The pictures of one run or one dataset."""
 
 import io
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,40 +18,47 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# A title, its curves by metric, and whether the scale is logarithmic.
-PANELS = (
-    ("Return", {"return_mean": "true", "estimated_return_mean": "estimated"}, False),
-    ("Reward model", {"reward_loss": "squared error", "hinge": "hinge"}, True),
-    ("Action error", {"action_error": "error", "heldout_action_error": "held out"}, True),
-    ("α", {"alpha": "α"}, False),
-)
+LABELS = {
+    "return_mean": "true",
+    "estimated_return_mean": "estimated",
+    "reward_loss": "squared error",
+    "heldout_action_error": "held out",
+    "alpha": "α",
+}
 
 
 def plot_curves(
     path: Path,
     rows: list[Row],
     title: str,
+    losses: Mapping[str, str],
     levels: dict[str, tuple[str, float]],
     reference_returns: tuple[float, float] | None,
 ) -> None:
-    """`levels` gives a panel, by title, a labelled horizontal line."""
-    figure = new_figure(10, 6.5, title)
-    for axes, (name, curves, log) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
-        axes.set_title(name)
-        for metric, label in curves.items():
-            points = [(row["step"], row[metric]) for row in rows if row.get(metric) is not None]
-            if points:
-                marker = "o" if len(points) < 20 else None
-                axes.plot(*zip(*points, strict=True), label=label, marker=marker)
-                if log and any(value > 0 for _, value in points):
-                    axes.set_yscale("log")
-        if not axes.lines:
-            axes.text(0.5, 0.5, "not part of this run", ha="center", color="grey")
-            axes.set_axis_off()
-            continue
-        if name in levels:
-            axes.axhline(levels[name][1], color="grey", linestyle="--", label=levels[name][0])
-        if name == "Return" and reference_returns is not None:
+    """`losses` gives a variant's metrics their panels, and `levels` a metric a horizontal line."""
+    homes = dict.fromkeys(("return_mean", "estimated_return_mean"), "Return") | dict(losses)
+    homes |= {"heldout_action_error": homes.get("action_error", "Action error"), "alpha": "α"}
+    curves = {x: [(r["step"], r[x]) for r in rows if r.get(x) is not None] for x in homes}
+    panels = list(dict.fromkeys(homes[metric] for metric in homes if curves[metric]))
+    down = max(math.ceil(len(panels) / 2), 1)
+    figure = new_figure(10, 0.7 + 2.9 * down, title)
+    for number, name in enumerate(panels, 1):
+        axes = figure.add_subplot(down, min(len(panels), 2), number)
+        axes.set_title(name, parse_math=False)
+        own = [metric for metric in homes if homes[metric] == name and curves[metric]]
+        for metric in own:
+            label, points = LABELS.get(metric, metric.replace("_", " ")), curves[metric]
+            axes.plot(
+                *zip(*points, strict=True), label=label, marker="o" if len(points) < 20 else None
+            )
+            if metric in levels:
+                axes.axhline(
+                    levels[metric][1], color="grey", linestyle="--", label=levels[metric][0]
+                )
+        values = [value for metric in own for _, value in curves[metric]]
+        if own[0] in losses and min(values) >= 0 and max(values) > 0:
+            axes.set_yscale("log")
+        if "return_mean" in own and reference_returns is not None:
             low, unit = reference_returns[0], (reference_returns[1] - reference_returns[0]) / 100
             to_score = (lambda y, a=low, b=unit: (y - a) / b, lambda y, a=low, b=unit: a + y * b)
             axes.secondary_yaxis("right", functions=to_score).set_ylabel("normalised score")

@@ -9,13 +9,17 @@ from typing import Any
 
 from cdt_fast.config import Settings, TrainConfig, resolve_settings
 from cdt_fast.data.holdout import default_share, held_out_episodes
-from cdt_fast.data.sources import load_dataset, source_id, source_name
+from cdt_fast.data.sources import load_dataset, source_name
 from cdt_fast.data.store import Dataset
-from cdt_fast.engine import memory
+from cdt_fast.engine import host, memory
 from cdt_fast.envs.fields import describe_fields
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import task_from_flag
+from cdt_fast.errors import InputError
+from cdt_fast.method.check import check_variant
+from cdt_fast.method.declaration import takes_target
 from cdt_fast.method.networks import Architecture
+from cdt_fast.method.variants import find_variant
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
 from cdt_fast.training import resuming
@@ -44,7 +48,6 @@ class Plan:
         self,
         config: TrainConfig,
         reporter: Reporter,
-        data: Dataset | None,
         saved: Mapping[str, Any],
     ) -> None:
         """Checks the settings first, since the data may take minutes to record.
@@ -52,7 +55,19 @@ class Plan:
         `saved` has the choices of the run that this one resumes, if any.
         """
         self.config = config = resuming.kept_settings(config, saved)
-        self.runtime = resuming.run_runtime(config, saved)
+        self.variant = check_variant(find_variant(config.variant))
+        self._takes_target = takes_target(self.variant.networks)
+        if config.target_return is not None and not self._takes_target:
+            raise InputError(
+                f"--target-return: a {self.variant} policy reads no return, so it takes none."
+            )
+        # Sums are split by thread, so a resumed run keeps its count.
+        self.threads = None if resuming.moves(config, saved) else saved.get("threads")
+        with host.own_modes(self.threads):
+            self.runtime = resuming.run_runtime(config, saved)
+            self._runtime_line = self.runtime.describe()
+            self._arithmetic = resuming.arithmetic(self.runtime)
+            departures = resuming.departures(self.runtime, saved)
         named = None if config.env is None else task_from_flag(config.env)
         self.preset: str = config.preset
         if self.preset == "auto":
@@ -65,12 +80,12 @@ class Plan:
         self._sized(settings, (1, 1), time_steps=1, episodes=0)  # too large for any data
 
         source = source_name(config.dataset, named.name if named else None)
-        reporter.line(f"{self.runtime.describe()} | preset {self.preset} | data {source}")
-        data = data or load_data(config, reporter)
+        reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
+        data = load_data(config, reporter)
         # A run that began with no task goes on with none, though its data may name one by now.
         taskless = bool(saved) and saved.get("env") is None and config.env is None
         task, self._task_notes = (None, []) if taskless else match_task(config.env, named, data)
-        self._task_notes += resuming.departures(self.runtime, saved)
+        self._task_notes += departures
         self.task, self.env_id = task, None if task is None else task.env_id
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
         self.holdout = config.holdout
@@ -86,14 +101,15 @@ class Plan:
             threshold = units.action_error_threshold
             settings = dataclasses.replace(settings, action_error_threshold=threshold)
         self.settings = settings
-        asked = config.target_return
-        self.target_return = units.target_return if asked is None else asked
+        self.target_return = config.target_return
+        if self.target_return is None and self._takes_target:
+            self.target_return = units.target_return
 
         dims = self.data.observations.shape[1], self.data.actions.shape[1]
         episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
         episodes = episodes if self.simulator else 0
         self.size, self.bytes_needed = self._sized(settings, dims, units.time_steps, episodes)
-        subject = task.name if task else Path(source_id(config.dataset)).stem
+        subject = task.name if task else Path(data.origin["dataset"]).stem
         self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
 
     def _sized(
@@ -112,27 +128,24 @@ class Plan:
         """All that decides the policy."""
         recipe = {name: x for name, x in vars(self.settings).items() if name not in CADENCES}
         extra = {"env": self.env_id, "target_return": self.target_return, "holdout": self.holdout}
-        return recipe | extra | {"fingerprint": self.data.fingerprint}
+        return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 
     def setup(self) -> dict[str, Any]:
         """What the machine decided, and a resumed run must not decide again."""
-        return (
-            {"preset": self.preset} | resuming.arithmetic(self.runtime) | {"kernels": self.kernels}
-        )
+        return {"preset": self.preset} | self._arithmetic | {"kernels": self.kernels}
 
     @property
     def unbiased_books(self) -> bool:
         """On its own tasks the paper lowers the return-to-go by the conservative estimate."""
         is_papers = self.task is not None and self.task.target_return is not None
-        return self.settings.variant in ("cdt", "dt-cr") and not is_papers
+        return self.variant.conservative and "reward" in self.variant.networks and not is_papers
 
     def provenance(self) -> dict[str, Any]:
         """What the run used."""
         return {
-            "dataset": source_id(self.config.dataset),
+            **self.data.origin,
             "dataset_steps": len(self.data.rewards),
             "heldout_episodes": len(self.data.held_out),
-            "layout": {name: x for name, x in self.config.layout().items() if x},
             "preset": self.preset,
             "device": str(self.runtime.device),
             "backend": self.runtime.backend,
@@ -140,7 +153,7 @@ class Plan:
             "simd": self.runtime.simd,
             "matmul": self.runtime.matmul,
             "kernels": self.kernels,
-            "runtime": self.runtime.describe(),
+            "runtime": self._runtime_line,
             "simulator": self.simulator,
         }
 
@@ -169,7 +182,8 @@ class Plan:
         if not self.units.scaling.reward_std.any():
             notes.append(_equal_rewards_note(facts))
         origin = self.units.target_origin if self.target_return == self.units.target_return else ""
-        notes.append(f"target return {self.target_return:.6g}{origin and f', {origin}'}")
+        if self.target_return is not None:
+            notes.append(f"target return {self.target_return:.6g}{origin and f', {origin}'}")
         if self.simulator is not None:
             notes.append(
                 f"evaluating in {self.env_id} with {self.simulator}: "

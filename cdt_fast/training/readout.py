@@ -18,6 +18,7 @@ from cdt_fast.data.store import Dataset
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import Runtime
 from cdt_fast.evaluation.evidence import logged_windows
+from cdt_fast.method.variants import RewardFit
 
 TUNING_BATCH, TUNING_RATE = 16, 3e-3
 RIDGE = 1e-5  # for each logged step, towards the trained head
@@ -45,7 +46,7 @@ def _with_fitted_head(
     contents: PolicyFile, data: Dataset, runtime: Runtime, sample: int
 ) -> tuple[PolicyFile, float]:
     """By least squares, on about `sample` steps. Also gives the squared error that is left."""
-    actor = Actor(contents.size, contents.weights, runtime)
+    actor = Actor(contents.size, contents.networks, contents.weights, runtime)
     weight, bias = (contents.weights[f"reward.head.{part}"] for part in ("weight", "bias"))
     head = torch.cat([weight[0], bias]).cpu().double()
     episodes = np.delete(np.arange(len(data.episode_starts) - 1), list(data.held_out))
@@ -69,10 +70,10 @@ def _with_fitted_head(
 def _tuned(
     contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime, steps: int
 ) -> PolicyFile:
-    """The reward model after a short dt-r run, which has no hinge, from these weights."""
+    """The reward model after a short run with no hinge, from these weights."""
     settings = dataclasses.replace(
         settings,
-        variant="dt-r",
+        variant=RewardFit(),
         steps=steps,
         batch_size=min(settings.batch_size, TUNING_BATCH),
         learning_rate=TUNING_RATE * min(64 / settings.width, 1),
@@ -86,5 +87,5 @@ def _tuned(
         weight.copy_(contents.weights[name])
     for _ in range(steps):
         engine.step()
-    tuned = {name: x.clone() for name, x in weights.items() if name.startswith("reward.")}
+    tuned = {name: x.clone() for name, x in weights.items()}
     return dataclasses.replace(contents, weights=contents.weights | tuned)

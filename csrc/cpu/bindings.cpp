@@ -69,7 +69,8 @@ void bind(py::module_& level, const char* name, Result (*kernel)(Args...)) {
     py::module_ level = module.def_submodule(#LEVEL);                                          \
     CDT_BIND_PAIR(LEVEL, embed), CDT_BIND_PAIR(LEVEL, attention), CDT_BIND_PAIR(LEVEL, relu);  \
     CDT_BIND_PAIR(LEVEL, add_norm), CDT_BIND_PAIR(LEVEL, action), CDT_BIND_PAIR(LEVEL, reward); \
-    CDT_BIND(LEVEL, time_backward), CDT_BIND(LEVEL, adamw), CDT_BIND(LEVEL, finish_step);      \
+    CDT_BIND(LEVEL, time_backward), CDT_BIND(LEVEL, adamw), CDT_BIND(LEVEL, update_alpha);     \
+    CDT_BIND(LEVEL, add_up), CDT_BIND(LEVEL, count_step);                                      \
     CDT_BIND(LEVEL, matmul_by_rows), CDT_BIND(LEVEL, matmul_by_sum), CDT_BIND(LEVEL, lanes);   \
     levels[#LEVEL] = level;                                                                    \
   }

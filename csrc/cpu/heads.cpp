@@ -95,14 +95,14 @@ void reward_forward(int shards, Batch batch, int copies, bool fit, int width, co
         }
       }
       shares[window] = term / count;
-      if (fit) shares[batch.windows + window] = hinge / count;
+      shares[batch.windows + window] = hinge / count;
     }
   });
 }
 
 void reward_backward(int shards, Batch batch, int copies, bool fit, int width, const float* x,
-                     Weight weight, Weight bias, const float* rewards, const float* d_shares,
-                     int64_t term_stride, int64_t window_stride, float* d_x) {
+                     Weight weight, Weight bias, const float* rewards, const float* d_term,
+                     int64_t term_stride, const float* d_hinges, int64_t hinge_stride, float* d_x) {
   const float count = real_steps(batch);
   const int64_t steps = batch.steps, half = batch.windows * steps;
   in_shards(shards, copies * half, width, [=](int shard, int64_t begin, int64_t end) {
@@ -112,12 +112,12 @@ void reward_backward(int shards, Batch batch, int copies, bool fit, int width, c
     for (int64_t row = begin; row < end; ++row) {
       const int64_t logged = row % half, window = logged / steps;
       if (logged % steps >= batch.lengths[window]) continue;
-      float d = d_shares[window * window_stride];
+      float d = d_term[window * term_stride];
       if (fit) d *= 2 * (rewards[logged] - batch.rewards[logged]);
       if (copies == 2) {
         // Strictly above: like ReLU's, the hinge's gradient is 0 at a tie.
         const bool above = rewards[half + logged] > rewards[logged];
-        const float d_hinge = above ? d_shares[term_stride + window * window_stride] : 0;
+        const float d_hinge = above ? d_hinges[window * hinge_stride] : 0;
         d = row == logged ? d - d_hinge : d_hinge;
       }
       pull_output(d / count, x + row * width, weight.value, width, d_x + row * width, d_weight);

@@ -42,13 +42,15 @@ void action_backward(int shards, Batch batch, int width, const float* x, Weight 
 void reward_forward(int shards, Batch batch, int copies, bool fit, int width, const float* x,
                     const float* weight, const float* bias, float* rewards, float* shares);
 void reward_backward(int shards, Batch batch, int copies, bool fit, int width, const float* x,
-                     Weight weight, Weight bias, const float* rewards, const float* d_shares,
-                     int64_t term_stride, int64_t window_stride, float* d_x);
+                     Weight weight, Weight bias, const float* rewards, const float* d_term,
+                     int64_t term_stride, const float* d_hinges, int64_t hinge_stride, float* d_x);
 
 void adamw(int shards, int64_t size, int64_t vector_size, float* values, float* grads,
            const float* partial_grads, float* means, float* variances, float learning_rate,
            float weight_decay, float clip, const int64_t* clock, const float* table,
            int64_t table_rows);
-void finish_step(int windows, const float* error, const float* reward_terms, float* totals,
-                 int64_t* clock, const float* table, int64_t table_rows, float* dual,
-                 float threshold, float learning_rate, float log_min, float log_max);
+void update_alpha(const float* error, int count, float* dual, float threshold, float learning_rate,
+                  float log_min, float log_max, const int64_t* clock, const float* table,
+                  int64_t table_rows);
+void add_up(const float* shares, int count, float* sum);
+void count_step(float* steps, int64_t* clock);

@@ -69,22 +69,19 @@ void adamw(int shards, int64_t size, int64_t vector_size, float* values, float* 
   });
 }
 
-void finish_step(int windows, const float* error_shares, const float* reward_terms, float* totals,
-                 int64_t* clock, const float* table, int64_t table_rows, float* dual,
-                 float threshold, float learning_rate, float log_min, float log_max) {
-  const float error = total(error_shares, windows);
-  if (dual) {
-    const Rates rates = rates_now(clock, table, table_rows);
-    const float direction = adam_direction(threshold - error, dual[2], dual[3], rates);
-    dual[1] = lesser(log_max, greater(log_min, dual[1] - learning_rate * direction));
-    dual[0] = __builtin_expf(dual[1]);
-  }
-  if (reward_terms) {
-    totals[0] += total(reward_terms, windows);
-    totals[1] += total(reward_terms + windows, windows);
-  }
-  totals[2] += error;
-  totals[3] += 1;
+void update_alpha(const float* error, int count, float* dual, float threshold, float learning_rate,
+                  float log_min, float log_max, const int64_t* clock, const float* table,
+                  int64_t table_rows) {
+  const Rates rates = rates_now(clock, table, table_rows);
+  const float direction = adam_direction(threshold - total(error, count), dual[2], dual[3], rates);
+  dual[1] = lesser(log_max, greater(log_min, dual[1] - learning_rate * direction));
+  dual[0] = __builtin_expf(dual[1]);
+}
+
+void add_up(const float* shares, int count, float* sum) { *sum += total(shares, count); }
+
+void count_step(float* steps, int64_t* clock) {
+  *steps += 1;
   clock[1] += 1;
 }
 

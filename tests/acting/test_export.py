@@ -29,34 +29,42 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [{}, {"variant": "dt"}, {"context": 1, "layers": 1}, {"context": 30, "heads": 3, "layers": 3}],
+    [
+        {},
+        {"variant": "dt"},
+        {"variant": "bc", "layers": 1},
+        {"context": 1, "layers": 1},
+        {"context": 30, "heads": 3, "layers": 3},
+    ],
 )
 def test_the_onnx_file_acts_like_the_policy(flags, exported):
     policy, session, arrays = exported(**flags)
     state, reward = np.zeros(session.get_inputs()[1].shape), np.nan  # no reward before the start
-    policy.reset(12.5)
+    target = {} if policy.target_return is None else {"target_return": np.float32([12.5])}
+    policy.reset(12.5 if target else None)
     for observation, next_reward in zip(arrays["observations"], arrays["rewards"], strict=True):
-        inputs = {"observation": np.float32(observation), "target_return": np.float32([12.5])}
+        inputs = {"observation": np.float32(observation), **target}
         inputs |= {"last_reward": np.float32([reward])} if policy.needs_rewards else {}
         action, state, *estimate = session.run(None, inputs | {"state": state})
         np.testing.assert_allclose(action, policy.act(observation), atol=2e-5, rtol=0)
         policy.observe(reward := next_reward)
-    expected = [] if policy.needs_rewards else [policy.estimated_return]
+    expected = [] if policy.estimated_return is None else [policy.estimated_return]
     assert [x.item() for x in estimate] == pytest.approx(expected, rel=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["variant"]) == policy.variant
 
 
-@pytest.mark.parametrize(("column", "value"), [(0, np.nan), (1, np.inf), (2, np.nan), (3, 3e38)])
-def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(column, value, exported):
-    _, session, arrays = exported()
+def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_path):
+    _, session, arrays = exported(layers=1)
+    assert b".py" not in (tmp_path / "policy.onnx").read_bytes()  # no path of this machine
     inputs = {
         "observation": np.float32(arrays["observations"][0]),
         "target_return": np.ones(1, "f"),
     }
     _, state, _ = session.run(None, inputs | {"state": np.zeros(session.get_inputs()[1].shape)})
-    inputs["observation"][column] = value
-    action, after, _ = session.run(None, inputs | {"state": state})
-    assert np.isnan(action).all() and np.array_equal(after, state)
+    for column, value in enumerate([np.nan, np.inf, np.nan, 3e38]):
+        bad = np.where(np.arange(5) == column, np.float32(value), inputs["observation"])
+        action, after, _ = session.run(None, inputs | {"observation": bad, "state": state})
+        assert np.isnan(action).all() and np.array_equal(after, state)
 
 
 def test_the_lines_that_export_prints_run_without_torch(logs, tmp_path, cli):

@@ -1,6 +1,7 @@
 """The function that a CUDA graph captures must be fit for capture. No GPU is needed to see that."""
 
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,13 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from cdt_fast import CDT
 from cdt_fast.config import Settings
 from cdt_fast.data.sampler import empty_batch
 from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime
 from cdt_fast.ops.fused import FusedOps, LayerOps
-from tests.helpers import VARIANTS, architecture, assert_same_tensors, tiny_trainer
+from tests.helpers import TRITON_DEVICE, VARIANTS, architecture, assert_same_tensors, tiny_trainer
 
 pytestmark = pytest.mark.triton
 
@@ -89,7 +91,7 @@ def test_that_trace_would_catch_a_read_by_the_host(traced_steps):
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 @pytest.mark.parametrize(
-    ("variant", "count"), [("cdt", 41), ("dt-cr", 30), ("dt-r", 30), ("dt", 16)]
+    ("variant", "count"), [("cdt", 41), ("dt-cr", 30), ("dt-r", 30), ("dt", 16), ("bc", 16)]
 )
 def test_a_paper_size_step_is_a_few_launches_of_our_own(variant, count, precision, traced_steps):
     (log,) = traced_steps(variant, 1, precision=precision)
@@ -112,7 +114,7 @@ def test_by_parts_it_is_more_and_uses_cublas(variant, most, traced_steps):
 
 
 def test_capturing_leaves_the_state_untrained(logs, monkeypatch):
-    """With CUDA's calls mocked, all four calls of the step really run, and must be undone."""
+    """With CUDA's calls mocked, all calls of the step really run, and must be undone."""
     untrained = tiny_trainer(logs, backend="reference").engine
     for name in ("Stream", "current_stream", "stream", "CUDAGraph", "graph"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
@@ -125,18 +127,29 @@ def test_capturing_leaves_the_state_untrained(logs, monkeypatch):
         engine = Engine(
             untrained.data, untrained.scaling, learner.size, learner.settings, untrained.runtime
         )
-    assert step.call_count == graph.WARM_UP_CALLS + 1
+    assert step.call_count == 3 + graph.WARM_UP_CALLS + 1
     assert_same_tensors(engine.snapshot(), untrained.snapshot())
 
 
-def test_a_step_leaves_no_cycle_behind(logs):
-    """An autograd graph that outlived its step would hold memory, and a stale stream."""
-    trainer = tiny_trainer(logs)
-    trainer.step()
-    gc.collect()
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+def test_a_step_leaves_no_autograd_graph_behind(backend, logs):
+    """One that outlived its step would hold memory, and a stale stream."""
+
+    class Watched(CDT):
+        name = "watched"
+
+        def step(self, learner, batch):
+            metrics = super().step(learner, batch)
+            outputs.extend(weakref.ref(loss.terms[0].shares) for loss in metrics.values())
+            return metrics
+
+    outputs, flags = [], {"width": 16, "heads": 1, "layers": 1, "batch_size": 1}
+    device = TRITON_DEVICE if backend == "triton" else "cpu"
+    engine = tiny_trainer(logs, variant=Watched(), backend=backend, device=device, **flags).engine
+    outputs.clear()
     gc.disable()
     try:
-        trainer.step()
-        assert gc.collect() == 0
+        engine.step(replay=False)
+        assert [output() for output in outputs] == [None] * 3
     finally:
         gc.enable()

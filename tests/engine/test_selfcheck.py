@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from cdt_fast.acting import check
 from cdt_fast.acting.actor import Actor
-from cdt_fast.engine import selfcheck
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import triton_runtime
 from cdt_fast.engine.selfcheck import TOLERANCE, self_check
 from cdt_fast.errors import TrainingError
+from cdt_fast.method import losses
 from cdt_fast.ops.cpu.kernels import CpuKernels
 from tests.helpers import TRITON_DEVICE, VARIANTS, assert_same_tensors, tiny_trainer
 
@@ -52,8 +53,9 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", rounded)
     size = {"batch_size": 1, "context": 20, "width": 128, "heads": 1, "dropout": 0.1}
     monkeypatch.setitem(TOLERANCE, "tf32", TOLERANCE["tf32"] / 2)  # with room to spare
-    monkeypatch.setattr(selfcheck, "ACTING_EPISODES", 2)
-    self_check(triton_engine(logs, kernels, **size))
+    monkeypatch.setattr(check, "EPISODES", 2)
+    self_check(engine := triton_engine(logs, kernels, **size))
+    check.check_acting(engine)
     assert rounded_products
 
 
@@ -65,14 +67,14 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
         ("attention_backward", lambda args: args[-2], "attention"),
         ("relu_backward", lambda args: args[1].sink, "mlp"),
         ("add_norm_backward", lambda args: args[-2], "add_norm"),
-        ("action_backward", lambda args: args[-1], "action_head"),
+        ("action_backward", lambda args: args[-1], "action_error"),
         ("reward_forward", lambda args: args[-1], "reward_loss"),
         ("adamw", lambda args: args[0].mean, "adamw"),
-        ("finish_step", lambda args: args[2].state, "finish_step"),
+        ("finish_step", lambda args: args[2][1].state, "finish_step"),
     ],
 )
 def test_a_kernel_that_is_off_by_a_little_is_named(kernel, output, op, logs, monkeypatch):
-    right = getattr(CpuKernels, kernel)
+    right, engine = getattr(CpuKernels, kernel), tiny_trainer(logs).engine
 
     def wrong(self, *args):
         right(self, *args)
@@ -81,7 +83,7 @@ def test_a_kernel_that_is_off_by_a_little_is_named(kernel, output, op, logs, mon
 
     monkeypatch.setattr(CpuKernels, kernel, wrong)
     with pytest.raises(TrainingError, match=rf"op {op}: .*--backend reference"):
-        self_check(tiny_trainer(logs).engine)
+        self_check(engine)
 
 
 @pytest.mark.triton
@@ -119,13 +121,29 @@ def test_tf32_does_not_excuse_an_op_that_it_does_not_round(logs, monkeypatch):
 def test_acting_that_replays_stale_windows_is_caught(logs, monkeypatch):
     right, answers = Actor._from_tape, {}
 
-    def stale(self, windows):
-        first = answers.setdefault(windows[0].shape[1], right(self, windows))
-        return tuple(x[: len(windows[0])] for x in first)
+    def stale(self, recent, first_step):
+        answer = [x.copy() for x in right(self, recent, first_step)]
+        return [x[: len(recent[0])] for x in answers.setdefault(recent[0].shape[1], answer)]
 
     monkeypatch.setattr(Actor, "_from_tape", stale)
     with pytest.raises(TrainingError, match="in acting: its actions"):
-        self_check(tiny_trainer(logs).engine)
+        check.check_acting(tiny_trainer(logs).engine)
+
+
+def test_an_equation_that_was_changed_is_not_replaced_by_its_kernel_in_silence(logs, monkeypatch):
+    def action_error(hidden, head, batch):
+        proposed = losses.proposed_actions(hidden, head)
+        return proposed, losses.mean((proposed - batch.actions).abs().sum(-1), batch)
+
+    monkeypatch.setattr(losses, "action_error", action_error)
+    with pytest.raises(TrainingError, match=r"op action_error: .* take its @fused off"):
+        tiny_trainer(logs)
+
+    monkeypatch.delitem(losses.FUSED, "action_error")
+    trainers = [tiny_trainer(logs, backend=name) for name in ("cpu", "reference")]
+    for trainer in trainers * 3:
+        trainer.step()
+    assert trainers[0].metrics() == pytest.approx(trainers[1].metrics(), rel=1e-4)
 
 
 def test_a_wrong_update_is_caught_despite_the_papers_long_warm_up(logs, monkeypatch):

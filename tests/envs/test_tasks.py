@@ -14,7 +14,7 @@ CART = "tests.envs.toy:Cart-v0"
 
 def cart_logs(**parts):
     arrays = episodes([6, 4], 3, 1)
-    seen = arrays["observations"]
+    seen, arrays["actions"] = arrays["observations"], 15 + 5 * arrays["actions"]
     return arrays | {"observations": parts or {"place": seen[:, :2], "gear": seen[:, 2] + 3}}
 
 

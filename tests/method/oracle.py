@@ -40,8 +40,9 @@ class Oracle:
     def __init__(self, settings, observation_dim, action_dim, time_steps):
         s = self.settings = settings
         shape = s.width, s.layers, s.heads, time_steps
+        inputs = ([] if s.variant == "bc" else [1]) + [observation_dim, action_dim]
         self.networks = {
-            "policy": CausalTransformer([1, observation_dim, action_dim], action_dim, *shape),
+            "policy": CausalTransformer(inputs, action_dim, *shape),
             "reward": CausalTransformer([observation_dim, action_dim], 1, *shape),
         }
         self.optimizers = {
@@ -54,7 +55,8 @@ class Oracle:
 
     def actions(self, window):
         inputs = [window["returns"][:, None], window["states"], window["actions"]]
-        return self.networks["policy"](inputs, window["first_step"])[:, 1].tanh()  # at s_t
+        inputs = inputs[1:] if self.settings.variant == "bc" else inputs
+        return self.networks["policy"](inputs, window["first_step"])[:, -2].tanh()  # at s_t
 
     def rewards(self, window, actions):
         inputs = [window["states"], actions]
@@ -87,7 +89,7 @@ class Oracle:
             excess = self.rewards(w, self.actions(w).detach()) - self.rewards(w, w["actions"])
             return excess.relu()
 
-        if s.variant != "dt":  # Eq. 1
+        if s.variant not in ("dt", "bc"):  # Eq. 1
             losses["reward_loss"] = mean(
                 lambda w: (self.rewards(w, w["actions"]) - w["rewards"]) ** 2
             )

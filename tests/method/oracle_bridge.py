@@ -2,7 +2,6 @@
 
 import torch
 
-from cdt_fast.method.networks import roles
 from tests.method.oracle import Oracle
 
 
@@ -11,7 +10,8 @@ def oracle_weights(weights, role, size):
     w = {
         k.removeprefix(prefix): v.cpu().double() for k, v in weights.items() if k.startswith(prefix)
     }
-    dims = [1, size.observation_dim, size.action_dim][0 if role == "policy" else 1 :]
+    dims = [1, size.observation_dim, size.action_dim]
+    dims = dims if len(w["embed.inputs"]) == sum(dims) + 3 else dims[1:]
     *matrices, biases = w["embed.inputs"].split([*dims, len(dims)])
     layers = {f"embeddings.{i}": (matrix.T, biases[i]) for i, matrix in enumerate(matrices)}
     layers |= {
@@ -42,7 +42,7 @@ def oracle_weights(weights, role, size):
 def oracle_like(learner):
     size = learner.size
     oracle = Oracle(learner.settings, size.observation_dim, size.action_dim, size.time_steps)
-    for role in roles(learner.settings.variant):
+    for role in learner.optimizers:
         oracle.networks[role].load_state_dict(oracle_weights(learner.weights(), role, size))
     return oracle
 

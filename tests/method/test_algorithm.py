@@ -7,7 +7,6 @@ from cdt_fast.config import Settings
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.engine.selfcheck import shake
 from cdt_fast.method.learner import Learner
-from cdt_fast.method.networks import roles
 from cdt_fast.ops import reference
 from tests.helpers import (
     BACKENDS,
@@ -58,7 +57,7 @@ def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
         expected = oracle.step(oracle_windows(trainer.engine.feed.batch))
         assert trainer.metrics() == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
-    for role in roles(variant):
+    for role in learner.optimizers:
         before, after = (oracle_weights(w, role, learner.size) for w in (start, learner.weights()))
         for name, expected in oracle.networks[role].state_dict().items():
             assert relative_error(after[name] - before[name], expected - before[name]) < 2e-3, name
@@ -97,10 +96,10 @@ def test_a_step_does_not_depend_on_padding(backend, monkeypatch):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_prediction_sees_its_own_state_and_nothing_later(backend, monkeypatch):
-    learner, batch = small_learner(runtime_for(backend, monkeypatch))
+    learner, batch = small_learner(runtime_for(backend, monkeypatch), dropout=0.0)
 
     def outputs():
-        return [net(batch, (batch.actions,)).detach() for net in (learner.policy, learner.reward)]
+        return [learner[role](batch).detach() for role in ("policy", "reward")]
 
     policy, reward = outputs()
     batch.actions[:, 2:] += 1

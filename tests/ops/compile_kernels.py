@@ -23,6 +23,7 @@ from cdt_fast.acting.actor import Actor
 from cdt_fast.config import Settings
 from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.method.learner import Learner
+from cdt_fast.method.networks import LAST_STEP
 from cdt_fast.ops.triton.layer.rule import Tuning
 from tests.helpers import architecture, random_batch
 
@@ -100,7 +101,7 @@ def main(capability, precision, changes="{}"):
     learner = Learner(size, settings, runtime.ops, runtime.device)
     batch = random_batch(size, settings.batch_size)
     learner.step(batch)
-    Actor(size, learner.weights(), runtime).device_act(batch)
+    Actor(size, learner.variant.networks, learner.weights(), runtime).answer(batch, LAST_STEP)
     print(json.dumps([resources(binary) for binary in compiled.values()]))
 
 

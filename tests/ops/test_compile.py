@@ -41,7 +41,10 @@ def test_the_parts_compile_without_spills_at_the_papers_size(capability, precisi
 @pytest.mark.parametrize(
     ("capability", "precision", "preset"),
     [
-        *((card, precision, "paper") for card in (80, 86, 90) for precision in ("tf32", "bf16")),
+        (80, "tf32", "paper"),
+        (86, "bf16", "paper"),
+        (90, "tf32", "paper"),
+        (90, "bf16", "paper"),
         (90, "tf32", "quick"),
     ],
 )

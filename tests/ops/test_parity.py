@@ -8,6 +8,7 @@ from cdt_fast.engine.parity import Recorder, differences, distinct
 from cdt_fast.engine.runtime import triton_runtime
 from cdt_fast.engine.selfcheck import shake, tolerance
 from cdt_fast.method.learner import Learner
+from cdt_fast.method.losses import FUSED, fastest, reward_loss
 from cdt_fast.ops.interface import OPS, Head, Weight
 from tests.helpers import (
     BACKENDS,
@@ -27,6 +28,7 @@ SIZES = {
     "wide": ({"batch_size": 2, "context": 2, "width": 150, "layers": 1}, 70, 33, 4),
     "many windows": ({"batch_size": 270, "context": 1, "width": 16, "layers": 1}, 3, 2, 3),
     "no dropout": ({"batch_size": 4, "context": 10, "width": 64, "dropout": 0.0}, 11, 3, 12),
+    "bc": ({"batch_size": 3, "context": 3, "width": 8, "variant": "bc"}, 3, 2, 5),
     "dt-r": ({"batch_size": 3, "context": 3, "width": 8, "variant": "dt-r"}, 3, 2, 5),
 }
 LAYER_SIZES = {
@@ -59,9 +61,11 @@ def check_every_op(runtime, size, monkeypatch, exact=True):
             errors = differences(call, runtime.ops)
             limit = 1e-4 if exact else tolerance(learner.size, runtime.precision, call.op)
             assert max(errors.values()) < limit, (call.op, errors)
-    unused = {"mean_reward"} if settings.variant != "cdt" else set()
+    unused = {"dt-r": {"mean_reward"}, "bc": {"mean_reward", "reward_loss"}}.get(
+        settings.variant, set()
+    )
     unused |= PARTS if size in LAYER_SIZES else {"trunk"}
-    assert {call.op for call in recorder.calls} == set(OPS) - unused
+    assert {call.op for call in recorder.calls} == {*OPS, *FUSED} - unused
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS[1:])
@@ -118,8 +122,8 @@ def test_the_hinge_has_no_gradient_at_a_tie(backend, monkeypatch):
     batch = random_batch(architecture(Settings(context=4)), 3, device=device)
     x = torch.randn(3, 4, 8, device=device).repeat(2, 1, 1).requires_grad_()
     head = Head(Weight(torch.randn(1, 8, device=device)), Weight(torch.randn(1, device=device)))
-    terms = runtime.ops.reward_loss(x, head, batch)
-    terms.sum().backward()
-    assert not terms[1].any()
+    squared, hinge = fastest(reward_loss, runtime.ops)(x, head, batch)
+    (squared + hinge).sum().backward()
+    assert not hinge.any()
     assert not x.grad[3:].any()
     assert x.grad[:3].any()

@@ -33,7 +33,7 @@ def report(folder, scores):
             controls = {"true": curve[-1] + 1, "mean": curve[-1] - 3}
             controls = {name: {"normalized_score": x} for name, x in controls.items()}
             files.write_json("result.json", {"controls": {} if run.variant == "dt" else controls})
-    return write_report(folder), (folder / "table.md").read_text()
+    return write_report(folder)[0], (folder / "table.md").read_text()
 
 
 def runs(dataset, variant, curves, env="hopper"):
@@ -143,7 +143,7 @@ def test_runs_made_one_by_one_share_a_table_only_if_they_are_alike(logs, tmp_pat
     from cdt_fast.study.report.write import write_report
 
     summaries = [tiny_trainer(logs, steps=2, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
-    (cell,) = write_report(tmp_path / "r")["cells"]
+    (cell,) = write_report(tmp_path / "r")[0]["cells"]
     assert cell["mean"] == pytest.approx(np.mean([x["heldout_action_error"] for x in summaries]))
     tiny_trainer(logs, steps=3, seed=2, out=tmp_path / "r/2").fit()
     with pytest.raises(InputError, match="2 differs from the runs before it in --steps"):

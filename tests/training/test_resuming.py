@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from cdt_fast import _C, Policy
 from cdt_fast.engine import host
 from cdt_fast.errors import InputError, TrainingError
-from cdt_fast.runs import folder
+from cdt_fast.runs import checkpoint, folder
 from tests.helpers import assert_same_tensors, episodes, tiny_trainer
 from tests.test_formats import V1
 from tests.training.test_trainer import interrupted
@@ -22,7 +22,7 @@ FLAGS = {"steps": 10, "checkpoint_every": 4, "batch_size": 64}
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr("cdt_fast.training.trainer.Trainer._plot", lambda *_: None)
+    monkeypatch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
 
 
 def rewrite_header(path, edit):
@@ -114,15 +114,15 @@ def test_damage_anywhere_in_a_file_is_refused(name, logs, tmp_path):
 
 
 def test_a_checkpoints_choices_are_read_without_its_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "load_tensors", None)
-    saved = folder.saved_choices(shutil.copytree(V1 / "run", tmp_path / "run"))
+    monkeypatch.setattr(checkpoint, "load_tensors", None)
+    saved = checkpoint.saved_choices(shutil.copytree(V1 / "run", tmp_path / "run"))
     assert (saved["threads"], saved["matmul"], saved["holdout"]) == (2, "mm", 0)
 
 
 def test_a_loss_that_diverged_is_reported_before_any_evaluation(logs, tmp_path, monkeypatch):
     trainer = tiny_trainer(logs, steps=2, out=tmp_path / "run")
-    trainer.engine.learner.totals[0] = torch.inf
-    monkeypatch.setattr(trainer, "policy", None)
+    trainer.engine.learner.untaken()["totals.reward_loss"].fill_(torch.inf)
+    monkeypatch.setattr("cdt_fast.training.duties.gather_evidence", None)
     with pytest.raises(TrainingError, match="diverged: reward_loss became inf"):
         trainer.fit()
 

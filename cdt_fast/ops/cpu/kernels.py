@@ -34,7 +34,7 @@ def _dropout(d: Dropout) -> tuple[int, int, int, float]:
 
 
 def _weight(weight: Weight) -> tuple[int, int, int]:
-    value, sink = weight
+    value, sink, _ = weight
     return (_at(value), 0, 0) if sink is None else (_at(value), _at(sink), sink.stride(0))
 
 
@@ -46,7 +46,7 @@ def _attention(io: Attended, read: Read) -> tuple[int, ...]:
     q, kv, _, softmax = io
     sequences, heads, tokens, _ = softmax.shape
     sizes = sequences, heads, q.shape[1] // heads, tokens
-    return (_at(q), q.stride(0), _at(kv), kv.stride(0), _at(softmax), *sizes, *read)
+    return (_at(q), q.stride(0), _at(kv), kv.stride(0), _at(softmax), *sizes, *read[:2])
 
 
 def _schedule(schedule: Schedule) -> tuple[int, int, int]:
@@ -191,7 +191,7 @@ class CpuKernels:
         run(
             self._native.add_norm_backward,
             self.shards, sequences * queries, width, _at(total), _weight(bias), _weight(norm),
-            *read, _dropout(dropout), _optional(d_total), _at(d_normed),
+            *read[:2], _dropout(dropout), _optional(d_total), _at(d_normed),
             _at(d_stream), _optional(d_branch),
         )  # fmt: skip
 
@@ -221,22 +221,30 @@ class CpuKernels:
         )  # fmt: skip
 
     def reward_forward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, shares: Tensor
+        self, x: Tensor, head: Head, batch: Batch, fit: bool, rewards: Tensor, shares: Tensor
     ) -> None:
         run(
             self._native.reward_forward,
-            self.shards, _batch(batch), len(x) // len(batch.lengths), shares.dim() == 2, x.shape[2],
+            self.shards, _batch(batch), len(x) // len(batch.lengths), fit, x.shape[2],
             _at(x), _at(head.weight.value), _at(head.bias.value), _at(rewards), _at(shares),
         )  # fmt: skip
 
     def reward_backward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, d_shares: Tensor, d_x: Tensor
+        self,
+        x: Tensor,
+        head: Head,
+        batch: Batch,
+        fit: bool,
+        rewards: Tensor,
+        d_term: Tensor,
+        d_hinge: Tensor,
+        d_x: Tensor,
     ) -> None:
         run(
             self._native.reward_backward,
-            self.shards, _batch(batch), len(x) // len(batch.lengths), d_shares.dim() == 2,
+            self.shards, _batch(batch), len(x) // len(batch.lengths), fit,
             x.shape[2], _at(x), *map(_weight, head), _at(rewards),
-            _at(d_shares), d_shares.stride(0), d_shares.stride(-1), _at(d_x),
+            _at(d_term), d_term.stride(0), _at(d_hinge), d_hinge.stride(0), _at(d_x),
         )  # fmt: skip
 
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
@@ -249,19 +257,16 @@ class CpuKernels:
 
     def finish_step(
         self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
+        metrics: tuple[Tensor, ...],
         totals: Tensor,
+        constraint: tuple[Tensor, Dual] | None,
         schedule: Schedule,
     ) -> None:
-        dual_args = (
-            (0, 0.0, 0.0, 0.0, 0.0)
-            if dual is None
-            else (_at(dual.state), dual.threshold, dual.learning_rate, dual.log_min, dual.log_max)
-        )
-        run(
-            self._native.finish_step,
-            len(error), _at(error), _optional(reward_terms), _at(totals),
-            *_schedule(schedule), *dual_args,
-        )  # fmt: skip
+        native = self._native
+        if constraint is not None:
+            error, dual = constraint
+            shares = _at(error), len(error)
+            run(native.update_alpha, *shares, _at(dual.state), *dual.numbers, *_schedule(schedule))
+        for total, metric in zip(totals, metrics, strict=False):
+            run(native.add_up, _at(metric), len(metric), _at(total))
+        run(native.count_step, _at(totals[-1]), _at(schedule.clock))

@@ -52,10 +52,8 @@ def _mm(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     out.addmm_(a, b) if add else torch.mm(a, b, out=out)
 
 
-def _onednn(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-    if not (b.is_contiguous() or b.T.is_contiguous()):
-        b = b.contiguous()  # given gaps between rows, oneDNN takes a far slower path
-    product = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+def _onednn(a: Tensor, b_transposed: Tensor, out: Tensor, add: bool) -> None:
+    product = torch.ops.mkldnn._linear_pointwise.default(a, b_transposed, None, "none", [], "")
     (out.add_ if add else out.copy_)(product)
 
 
@@ -80,4 +78,9 @@ def multiply(
         if is_weight_gradient and a.stride(1) > 1 and k >= MIN_ROWS_PER_SHARD * shards:
             partials = tape.empty(max(shards - 1, 1), m, n)
             return tape.run(native.matmul_by_sum, *product, partials.data_ptr())
-    return tape.run({"onednn": _onednn, "bf16": _bf16}.get(library, _mm), a, b, out, add)
+    if library == "onednn":
+        if not (b.is_contiguous() or b.T.is_contiguous()):  # gaps would take a far slower path
+            tape.run(Tensor.copy_, packed := tape.empty(k, n), b)
+            b = packed
+        return tape.run(_onednn, a, b.T, out, add)
+    return tape.run(_bf16 if library == "bf16" else _mm, a, b, out, add)

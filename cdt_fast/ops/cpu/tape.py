@@ -1,8 +1,8 @@
 """The CPU's counterpart of a CUDA graph: a list of kernel calls on fixed buffers.
 
 Between its kernels, a step spends its time in Python and autograd, with cold caches. A replay
-skips both, and allocates nothing. As with a graph, only what goes through `run` is replayed, and
-tensors from outside must outlive the tape.
+skips both, and its kernels allocate nothing. Kernels join it through `run`, and PyTorch's own ops
+through `engine/replay.py`. As with a graph, tensors from outside must outlive the tape.
 """
 
 import collections
@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_TENSORS = (Tensor, torch.nn.Parameter)  # isinstance would ask a slow metaclass about each number
 
 
 class Tape:
@@ -31,6 +33,10 @@ class Tape:
         finally:
             _state.tape = None
 
+    def note(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        kept = [self.unleased(x) if type(x) in _TENSORS else x for x in args]
+        self._calls.append((function, tuple(kept)))
+
     def replay(self) -> None:
         for function, args in self._calls:
             function(*args)
@@ -47,10 +53,8 @@ class Tape:
         weakref.finalize(lease, spare.append, block).atexit = False
         return torch.from_numpy(lease).view(shape)
 
-    def _unleased(self, x: Any) -> Any:
+    def unleased(self, x: Tensor) -> Tensor:
         """The same memory, without keeping its block from reuse."""
-        if not isinstance(x, Tensor):
-            return x
         block = self._blocks.get(x.untyped_storage().data_ptr())
         if block is None:
             return x.detach()
@@ -64,25 +68,30 @@ def _floats(*shape: int) -> Tensor:
 
 class _State(threading.local):
     tape: Tape | None = None
+    inside = False  # a kernel, or the tape's own work
 
 
 _state = _State()
 
 
-def capture(function: Callable[[], None]) -> Callable[[], None]:
-    """Run `function` once, and return what replays it."""
-    tape = Tape()
-    tape.record(function)
-    return tape.replay
+def is_inside() -> bool:
+    return _state.inside
 
 
 def empty(*shape: int) -> Tensor:
-    tape = _state.tape
-    return _floats(*shape) if tape is None else tape._empty(shape)
+    tape, _state.inside = _state.tape, True
+    try:
+        return _floats(*shape) if tape is None else tape._empty(shape)
+    finally:
+        _state.inside = False
 
 
 def run(function: Callable[..., Any], *args: Any) -> None:
     """Call a function that writes its results in place, now and on each replay."""
-    function(*args)
-    if (tape := _state.tape) is not None:
-        tape._calls.append((function, tuple(map(tape._unleased, args))))
+    tape, _state.inside = _state.tape, True
+    try:
+        function(*args)
+        if tape is not None:
+            tape.note(function, args)
+    finally:
+        _state.inside = False

@@ -81,14 +81,14 @@ def adamw(
 
 @triton.jit
 def finish_step(
-    error_shares: tl.tensor, reward_terms: tl.tensor, totals: tl.tensor,
+    metrics: tl.tuple, totals: tl.tensor, error_shares: tl.tensor,
     clock: tl.tensor, table: tl.tensor, table_rows: int,
     dual: tl.tensor, threshold: float, learning_rate: float, log_min: float, log_max: float,
-    WINDOWS: tl.constexpr,
+    COUNTS: tl.constexpr, ERRORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program of one warp: all threads load each scalar before one of them stores it."""
-    error = total(error_shares, WINDOWS)
     if dual is not None:
+        error = total(error_shares, ERRORS)
         rates = _rates(clock, table, table_rows)
         direction, mean, variance = _adam(
             threshold - error, tl.load(dual + 2), tl.load(dual + 3), rates
@@ -99,11 +99,9 @@ def finish_step(
         tl.store(dual + 1, log_alpha)
         tl.store(dual + 2, mean)
         tl.store(dual + 3, variance)
-    if reward_terms is not None:
-        tl.store(totals, tl.load(totals) + total(reward_terms, WINDOWS))
-        tl.store(totals + 1, tl.load(totals + 1) + total(reward_terms + WINDOWS, WINDOWS))
-    tl.store(totals + 2, tl.load(totals + 2) + error)
-    tl.store(totals + 3, tl.load(totals + 3) + 1)
+    for i in tl.static_range(len(metrics)):
+        tl.store(totals + i, tl.load(totals + i) + total(metrics[i], COUNTS[i]))
+    tl.store(totals + len(metrics), tl.load(totals + len(metrics)) + 1)
     tl.store(clock + 1, tl.load(clock + 1) + 1)
 
 
@@ -128,19 +126,15 @@ class OptimizerKernels(Launcher):
 
     def finish_step(
         self,
-        error: Tensor,
-        reward_terms: Tensor | None,
-        dual: Dual | None,
+        metrics: tuple[Tensor, ...],
         totals: Tensor,
+        constraint: tuple[Tensor, Dual] | None,
         schedule: Schedule,
     ) -> None:
-        dual_args = (
-            (None, 0.0, 0.0, 0.0, 0.0)
-            if dual is None
-            else (dual.state, dual.threshold, dual.learning_rate, dual.log_min, dual.log_max)
-        )
+        error, dual = constraint or (None, None)
         self.launch(
             finish_step, (1,),
-            error, reward_terms, totals, *schedule, len(schedule.table), *dual_args,
-            WINDOWS=len(error), num_warps=1,
+            metrics, totals, error, *schedule, len(schedule.table),
+            *((dual.state, *dual.numbers) if dual else (None, 0.0, 0.0, 0.0, 0.0)),
+            COUNTS=tuple(map(len, metrics)), ERRORS=0 if error is None else len(error), num_warps=1,
         )  # fmt: skip

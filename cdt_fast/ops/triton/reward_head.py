@@ -53,14 +53,13 @@ def reward_forward(
             hinges += tl.where(~real | (excess < 0), 0.0, excess)
     count = total(lengths, WINDOWS)
     tl.store(shares + window, tl.sum(terms, 0) / count)
-    if FIT:
-        tl.store(shares + WINDOWS + window, tl.sum(hinges, 0) / count)
+    tl.store(shares + WINDOWS + window, tl.sum(hinges, 0) / count)
 
 
 @triton.jit
 def reward_backward(
     x: tl.tensor, weight: tl.tensor, targets: tl.tensor, lengths: tl.tensor, rewards: tl.tensor,
-    d_shares: tl.tensor, term_stride: int, window_stride: int, d_x: tl.tensor,
+    d_term: tl.tensor, term_stride: int, d_hinges: tl.tensor, hinge_stride: int, d_x: tl.tensor,
     weight_sink: tl.tensor, bias_sink: tl.tensor, shard_stride: int,
     FIT: tl.constexpr, COPIES: tl.constexpr, WINDOWS: tl.constexpr, STEPS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, TURNS: tl.constexpr,
@@ -74,12 +73,12 @@ def reward_backward(
         exists = rows < COPIES * WINDOWS * STEPS
         logged_rows = rows % (WINDOWS * STEPS)
         window = logged_rows // STEPS
-        d_reward = tl.load(d_shares + window * window_stride)
+        d_reward = tl.load(d_term + window * term_stride)
         if FIT:
             logged = tl.load(rewards + logged_rows)
             d_reward *= 2 * (logged - tl.load(targets + logged_rows))
             if COPIES == 2:
-                d_hinge = tl.load(d_shares + term_stride + window * window_stride)
+                d_hinge = tl.load(d_hinges + window * hinge_stride)
                 # Strictly above: like ReLU's, the hinge's gradient is 0 at a tie.
                 above = tl.load(rewards + WINDOWS * STEPS + logged_rows) > logged
                 d_hinge = tl.where(above, d_hinge, 0.0)
@@ -97,10 +96,10 @@ def reward_backward(
         tl.store(bias_sink + tl.program_id(0) * shard_stride, tl.sum(d_bias, 0))
 
 
-def _mode(x: Tensor, batch: Batch, shares: Tensor) -> dict[str, Any]:
+def _mode(x: Tensor, batch: Batch, fit: bool) -> dict[str, Any]:
     windows, steps = batch.rewards.shape
     return {
-        "FIT": shares.dim() == 2,
+        "FIT": fit,
         "COPIES": len(x) // windows,
         "WINDOWS": windows,
         "STEPS": steps,
@@ -109,22 +108,30 @@ def _mode(x: Tensor, batch: Batch, shares: Tensor) -> dict[str, Any]:
 
 class RewardHeadKernels(Launcher):
     def reward_forward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, shares: Tensor
+        self, x: Tensor, head: Head, batch: Batch, fit: bool, rewards: Tensor, shares: Tensor
     ) -> None:
         self.launch(
             reward_forward, (len(batch.lengths),),
             x, head.weight.value, head.bias.value, batch.rewards, batch.lengths, rewards, shares,
-            **_mode(x, batch, shares), **self.row_tiles(*x.shape[1:])[1],
+            **_mode(x, batch, fit), **self.row_tiles(*x.shape[1:])[1],
         )  # fmt: skip
 
     def reward_backward(
-        self, x: Tensor, head: Head, batch: Batch, rewards: Tensor, d_shares: Tensor, d_x: Tensor
+        self,
+        x: Tensor,
+        head: Head,
+        batch: Batch,
+        fit: bool,
+        rewards: Tensor,
+        d_term: Tensor,
+        d_hinge: Tensor,
+        d_x: Tensor,
     ) -> None:
         tiles, sizes = self.row_tiles(rewards.numel(), x.shape[2])
         self.launch(
             reward_backward, (self.shards,),
             x, head.weight.value, batch.rewards, batch.lengths, rewards,
-            d_shares, d_shares.stride(0), d_shares.stride(-1), d_x,
+            d_term, d_term.stride(0), d_hinge, d_hinge.stride(0), d_x,
             head.weight.sink, head.bias.sink, shard_stride(head.bias),
-            **_mode(x, batch, d_shares), **sizes, TURNS=self.turns(tiles),
+            **_mode(x, batch, fit), **sizes, TURNS=self.turns(tiles),
         )  # fmt: skip

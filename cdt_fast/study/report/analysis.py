@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.study.report.paper import paper_score
-from cdt_fast.study.report.results import Column, Getter, Result, Results, Row
+from cdt_fast.study.report.results import Column, Getter, Results, Row
 from cdt_fast.study.report.statistics import BySeed, deviation, estimate, paired
+from cdt_fast.study.sweep.result import Result
 
 Record = dict[str, Any]
-DT, DT_R, DT_CR = Column("dt", None), Column("dt-r", None), Column("dt-cr", None)
 
 
 def analyse(results: Results) -> Record:
@@ -111,15 +111,14 @@ def _comparisons(results: Results) -> Iterator[Record]:
             "all but medium-replay": [x for x in rows if x not in replay],
             "medium-replay": replay,
         }
-    pairs = [(column, DT, "all", rows) for column in results.columns if column != DT]
-    pairs.append((DT_CR, DT_R, "all", rows))
-    pairs += [
-        (x, DT_CR, *group)
-        for x in results.columns
-        if x.variant == "cdt"
-        for group in groups.items()
-    ]
-    for first, second, on, chosen in pairs:
+    pairs = []
+    for column in results.columns:
+        baselines = [Column(name, None) for name in column.declaration.baselines]
+        for baseline in baselines:
+            # The paper's claim for Eq. 2, against its nearest baseline, leaves medium-replay out.
+            apart = column.declaration.constrained and baseline is baselines[-1]
+            pairs += [(column, baseline, *x) for x in (groups if apart else {"all": rows}).items()]
+    for first, second, on, chosen in sorted(pairs, key=lambda pair: -pair[1].rank()[0]):
         gaps = [paired(results.values(row, first), results.values(row, second)) for row in chosen]
         yield from _record({"first": first.label, "second": second.label, "on": on}, gaps)
 

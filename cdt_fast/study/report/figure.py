@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 ACROSS, MOST_PANELS = 3, 60
-STYLES = {"cdt": ("-", "o"), "dt-cr": ("--", "s"), "dt-r": ("-.", "^"), "dt": (":", "x")}
+STYLES = ("-o", "--s", "-.^", ":x", ":d", "-v")  # in the order of the variants
 
 
 def plot_study(path: Path, results: Results, title: str) -> bytes:
@@ -48,9 +48,9 @@ def _panel(axes: "Axes", results: Results, row: Row) -> None:
                     by_step[line["step"]].append(line[measure])
         if steps := sorted(by_step):
             low, mean, high = ([f(by_step[x]) for x in steps] for f in (np.min, np.mean, np.max))
-            (dashes, marker), colour = STYLES[column.variant], f"C{number}"
+            style, colour = STYLES[column.rank()[0] % len(STYLES)], f"C{number}"
             axes.fill_between(steps, low, high, color=colour, alpha=0.13, linewidth=0)
-            axes.plot(steps, mean, dashes + marker, color=colour, label=column.label, markersize=4)
+            axes.plot(steps, mean, style, color=colour, label=column.label, markersize=4)
     axes.set(xlabel="step", ylabel=MEASURES[measure])
     axes.locator_params(nbins=5)
     axes.grid(alpha=0.3)

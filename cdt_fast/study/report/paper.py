@@ -1,5 +1,6 @@
 """Table 1 of Kim, Noh and Jang (2023): normalised scores on D4RL. Its DT is from Chen et al."""
 
+from cdt_fast.config import Settings
 from cdt_fast.study.report.results import Column, Row
 
 COLUMNS = (("cdt", 0.4), ("cdt", 0.38), ("dt-cr", None), ("dt-r", None), ("dt", None))
@@ -18,7 +19,8 @@ SCORES = {
 
 def paper_score(row: Row, column: Column) -> float | None:
     """None for any other data: a score on it says nothing about the paper's."""
-    # On these tasks the default threshold is the paper's 0.38.
-    key = ("cdt", 0.38) if column == ("cdt", None) else tuple(column)
+    # On these tasks the default threshold is the paper's.
+    default = Settings.action_error_threshold if column.declaration.constrained else None
+    key = column.variant, default if column.threshold is None else column.threshold
     scores = SCORES.get(row.dataset.lower().replace("_", "-"))
     return scores[COLUMNS.index(key)] if scores and key in COLUMNS else None

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from cdt_fast.config import Settings, flag
 from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import parse_metrics, read_json
+from cdt_fast.method.declaration import Variant
+from cdt_fast.method.variants import VARIANTS
+from cdt_fast.runs.folder import read_json
 from cdt_fast.study.sweep import manifest
-from cdt_fast.study.sweep.grid import PAPER_VARIANTS, Run
-from cdt_fast.study.sweep.manifest import NOT_COMPARED, RESULT, Manifest
+from cdt_fast.study.sweep.grid import Run
+from cdt_fast.study.sweep.manifest import NOT_COMPARED, Manifest
+from cdt_fast.study.sweep.result import Result, finished_result, load_result
 
 # What a row's cells show: the first of these that its runs have.
 MEASURES = {
@@ -39,21 +42,18 @@ class Column(NamedTuple):
     variant: str
     threshold: float | None
 
-    def rank(self) -> tuple[int, float]:
-        """Sorts columns into the paper's order."""
-        return PAPER_VARIANTS.index(self.variant), -(self.threshold or 0)
+    @property
+    def declaration(self) -> Variant:
+        """A blank one for a user's own variant, whose code a report does not have."""
+        return VARIANTS.get(self.variant, Variant())
+
+    def rank(self) -> tuple[int, str, float]:
+        """Sorts columns into the paper's order, with all others after its own."""
+        return [*VARIANTS, self.variant].index(self.variant), self.variant, -(self.threshold or 0)
 
     @property
     def label(self) -> str:
         return self.variant.upper() + ("" if self.threshold is None else f" {self.threshold:g}")
-
-
-@dataclass(frozen=True)
-class Result:
-    summary: dict[str, Any]
-    curve: list[dict[str, Any]]  # the lines of metrics.jsonl
-    extras: dict[str, Any]  # result.json, which only a sweep's runs have
-    release: str | None  # of cdt-fast
 
 
 Getter = Callable[[Result], float | None]
@@ -97,7 +97,7 @@ def load_results(folder: Path) -> Results:
         found = [finished_result(path) for path in paths.values()]
     else:
         settings, paths = _loose_runs(folder)
-        found = [_load(x) if (x / "summary.json").is_file() else None for x in paths.values()]
+        found = [load_result(x) if (x / "summary.json").is_file() else None for x in paths.values()]
     results = Results(settings, {}, [])
     for (run, path), result in zip(paths.items(), found, strict=True):
         key = Row(run.dataset, run.env), Column(run.variant, run.threshold)
@@ -107,33 +107,28 @@ def load_results(folder: Path) -> Results:
     return results
 
 
-def finished_result(path: Path) -> Result | None:
-    """Of a sweep's run. With a file damaged it is unfinished, and the sweep does it again."""
-    try:
-        return _load(path) if (path / RESULT).is_file() else None
-    except (InputError, FileNotFoundError):
-        return None
-
-
 def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:
     names = [name for name in vars(Settings()) if name not in NOT_COMPARED]
     settings: dict[str, Any] = {}
     paths: dict[Run, Path] = {}
-    data: dict[Row, tuple[Any, ...]] = {}
+    data: dict[Row, dict[str, Any]] = {}
     for path in sorted(folder.glob("*/config.json")):
         config = read_json(path)
         try:
-            threshold = config["action_error_threshold"] if config["variant"] == "cdt" else None
+            constrained = Column(config["variant"], None).declaration.constrained
+            threshold = config["action_error_threshold"] if constrained else None
             run = Run(
                 config["env"], config["dataset"], config["variant"], threshold, config["seed"]
             )
-            own = config["fingerprint"], config["target_return"], config.get("holdout", 0)
+            own = {"data": (config["fingerprint"], config.get("holdout", 0))}
+            own |= {} if config["target_return"] is None else {"target": config["target_return"]}
             others = [
                 flag(x) for x in names if settings.setdefault(x, config.get(x)) != config.get(x)
             ]
-        except (KeyError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path}: this file is damaged ({error!r}).") from error
-        if data.setdefault(Row(run.dataset, run.env), own) != own:
+        first = data.setdefault(Row(run.dataset, run.env), {})
+        if any(first.setdefault(name, x) != x for name, x in own.items()):
             others.append("data or target")
         if others or run in paths:
             cause = (
@@ -149,12 +144,3 @@ def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:
         )
         raise InputError(f"{folder}: {cause}.")
     return settings, paths
-
-
-def _load(path: Path) -> Result:
-    metrics = path / "metrics.jsonl"
-    curve = parse_metrics(metrics, metrics.read_bytes().splitlines())
-    extras = read_json(path / RESULT) if (path / RESULT).is_file() else {}
-    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-    release = config.get("versions", {}).get("cdt-fast")
-    return Result(read_json(path / "summary.json"), curve, extras, release)

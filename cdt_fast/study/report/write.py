@@ -5,16 +5,16 @@ from pathlib import Path
 
 import jinja2
 
-from cdt_fast.data.readers.columns import listing
+from cdt_fast.envs.fields import listing
 from cdt_fast.files import write_atomically
 from cdt_fast.study.report import markup
 from cdt_fast.study.report.analysis import Record, analyse
 from cdt_fast.study.report.figure import plot_study
 from cdt_fast.study.report.results import load_results
-from cdt_fast.study.report.tables import make_tables
+from cdt_fast.study.report.tables import Table, make_tables
 
 
-def write_report(folder: Path) -> Record:
+def write_report(folder: Path) -> tuple[Record, list[Table]]:
     results = load_results(folder)
     facts = analyse(results)
     tables, headline = make_tables(facts), describe_study(facts)
@@ -41,7 +41,7 @@ def write_report(folder: Path) -> Record:
     }
     for name, text in files.items():
         write_atomically(folder / name, text.encode(errors="replace"))
-    return facts
+    return facts, tables
 
 
 def describe_study(facts: Record) -> str:

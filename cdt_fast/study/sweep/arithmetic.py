@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
-from cdt_fast.runs import folder
+from cdt_fast.runs import checkpoint
 from cdt_fast.study.sweep import manifest
 from cdt_fast.training.resuming import CHOICES
 
@@ -40,6 +40,6 @@ def _used(out: Path) -> dict[str, Any] | None:
         return None
     for run in manifest.Manifest.load(out).runs:
         with contextlib.suppress(InputError):  # a damaged one
-            if setup := folder.setup_from_config(out / run.name / "config.json"):
+            if setup := checkpoint.setup_from_config(out / run.name / "config.json"):
                 return setup
     return None

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, Literal
 
-from cdt_fast.config import TrainConfig, Variant, flag, within_limits
+from cdt_fast.config import VARIANT_NAME, TrainConfig, flag, within_limits
 from cdt_fast.errors import InputError
+from cdt_fast.method.declaration import takes_target
+from cdt_fast.method.variants import PAPER_VARIANTS, VariantName, find_variant
 
 MAX_RUNS = 10_000
 PAPER_ENVS = ("halfcheetah", "hopper", "walker2d")
 PAPER_QUALITIES = ("medium-expert", "medium", "medium-replay")
-PAPER_VARIANTS: tuple[Variant, ...] = ("cdt", "dt-cr", "dt-r", "dt")
 STUDIES: dict[str | None, dict[str, tuple[Any, ...]]] = {
     None: {},
     "paper": {
@@ -47,7 +48,7 @@ class Grid:
     """Tasks."""
     datasets: tuple[str, ...] = ()
     """Datasets. {env} in one stands for each task's name."""
-    variants: tuple[Variant, ...] = ()
+    variants: tuple[VariantName, ...] = ()
     """Methods."""
     thresholds: tuple[float, ...] = ()
     """Values of e_a, for cdt alone."""
@@ -68,7 +69,7 @@ class SharedFlags(TrainConfig):
     # No defaults, or `--seed 0` beside a study could not be told from no flag.
     dataset: str | None = None
     """The one dataset. By default the grid's, or else train's."""
-    variant: Variant | None = None  # type: ignore[assignment]
+    variant: VariantName | None = None
     """The one method. By default the grid's, or else train's."""
     seed: int | None = None  # type: ignore[assignment]
     """The one seed. By default the grid's, or else train's."""
@@ -78,12 +79,19 @@ class SharedFlags(TrainConfig):
 class Run:
     env: str | None
     dataset: str
-    variant: Variant
+    variant: str
     threshold: float | None
     seed: int
 
     def __post_init__(self) -> None:
-        self.config(TrainConfig())  # checks each value
+        if not re.fullmatch(VARIANT_NAME, self.variant):
+            raise InputError(f"{self.variant!r} is not a variant's name.")
+        TrainConfig(
+            env=self.env,
+            dataset=self.dataset,
+            action_error_threshold=self.threshold,
+            seed=self.seed,
+        )
 
     @property
     def name(self) -> str:
@@ -97,6 +105,7 @@ class Run:
         return self.dataset.startswith("builtin:")
 
     def config(self, shared: TrainConfig) -> TrainConfig:
+        networks = find_variant(self.variant).networks
         return dataclasses.replace(
             shared,
             env=self.env,
@@ -105,6 +114,7 @@ class Run:
             variant=self.variant,
             action_error_threshold=self.threshold,
             seed=self.seed,
+            target_return=shared.target_return if takes_target(networks) else None,
         )
 
 
@@ -154,6 +164,6 @@ def list_runs(grid: Grid, shared: TrainConfig) -> list[Run]:
         if env is None and "{env}" in str(dataset):
             raise InputError(f"{dataset}: {{env}} stands for a task, so it needs --envs.")
         source = str(dataset).replace("{env}", env or "")
-        for threshold in thresholds if variant == "cdt" else (None,):
+        for threshold in thresholds if find_variant(variant).constrained else (None,):
             runs.append(Run(env, source, variant, threshold, seed))
     return list(dict.fromkeys(runs))

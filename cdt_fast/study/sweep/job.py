@@ -2,16 +2,16 @@
 
 import dataclasses
 import time
-import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from cdt_fast.config import RewardSource, TrainConfig
+from cdt_fast.config import Layout, TrainConfig
 from cdt_fast.data.store import Dataset
 from cdt_fast.errors import CdtError
 from cdt_fast.evaluation.rollout import evaluate
+from cdt_fast.method.declaration import reward_sources, takes_target
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder
 from cdt_fast.study.sweep.manifest import RESULT
@@ -30,8 +30,8 @@ class Order(NamedTuple):
 def run_job(
     order: Order,
     threads: int,
+    data: Dataset,
     reporter: Reporter = SILENT,
-    data: Dataset | None = None,
     interrupts: Interrupts | None = None,
 ) -> str | None:
     """Train or resume the run, then evaluate its controls. Returns why it failed, if it did."""
@@ -39,9 +39,10 @@ def run_job(
     started, cpu_started = time.monotonic(), time.process_time()
     try:
         order.out.mkdir(parents=True, exist_ok=True)
-        config = dataclasses.replace(order.config, out=order.out, resume=True)
-        trainer = Trainer(config, reporter, data)
-        trainer.fit(interrupts)
+        already_read = {"dataset": data, "dataset_steps": None, **Layout().layout()}
+        config = dataclasses.replace(order.config, **already_read, out=order.out, resume=True)
+        trainer = Trainer(config, reporter)
+        trainer.fit(interrupts=interrupts)
         controls = _controls(trainer, order.target_returns, interrupts)
         times = {
             "seconds": time.monotonic() - started,
@@ -60,16 +61,16 @@ def _controls(
 ) -> dict[str, Any]:
     """The policy with other reward sources and targets, from its own evaluation's starts."""
     task, settings = trainer.plan.task, trainer.settings
-    if task is None or not settings.eval_episodes:
+    networks = trainer.plan.variant.networks
+    if task is None or not settings.eval_episodes or not takes_target(networks):
         return {}
 
     def scores(source: str, target: float | None = None) -> dict[str, float | None]:
         policy, check = trainer.policy(source), interrupts.check if interrupts else None
         return evaluate(policy, task, settings.eval_episodes, settings.seed, target, check)
 
-    is_dt = settings.variant == "dt"
-    sources = ("true", "mean", "zero") if is_dt else typing.get_args(RewardSource)
+    sources = reward_sources(networks)
     return {
-        "controls": {source: scores(source) for source in CONTROLS if not is_dt},
+        "controls": {source: scores(source) for source in CONTROLS if "model" in sources},
         "targets": {source: [scores(source, x) for x in targets] for source in sources if targets},
     }

@@ -5,18 +5,17 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from cdt_fast.acting.tensor_file import check_sum, load_tensors
 from cdt_fast.config import TrainConfig, resolve_settings
 from cdt_fast.data.store import Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
-from cdt_fast.runs import folder
-from cdt_fast.study.report.results import finished_result
+from cdt_fast.runs import checkpoint, folder
 from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.executor import Ended, Executor, Job, Stalled
 from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.job import Order
 from cdt_fast.study.sweep.manifest import NOT_COMPARED, RESULT, Manifest
+from cdt_fast.study.sweep.result import finished_result
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data
 
@@ -80,8 +79,8 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
         folder.check_resumable(path)
         if (config := path / "config.json").exists():
             folder.read_json(config)
-        if (checkpoint := path / folder.CHECKPOINT).exists():
-            check_sum(checkpoint, *load_tensors(checkpoint, "checkpoint", folder.VERSION))
+        if (path / folder.CHECKPOINT).exists():
+            checkpoint.read_checkpoint(path)
         if (path / RESULT).exists() and (metrics := path / "metrics.jsonl").exists():
             folder.parse_metrics(metrics, metrics.read_bytes().splitlines())
     except InputError:

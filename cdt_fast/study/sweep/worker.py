@@ -57,7 +57,7 @@ def serve(pipe: Connection, device: str, threads: int, variables: dict[str, str]
 
         try:
             with graph.own_stream(torch.device(device)):
-                failure = run_job(order, threads, _Progress(send), _mapped(data), interrupts)
+                failure = run_job(order, threads, _mapped(data), _Progress(send), interrupts)
         except Interrupted:
             return
         except FileNotFoundError as error:

@@ -73,7 +73,8 @@ class LayerKernels(Launcher):
         return {
             "vectors": Vectors(*(weight.value for weight in vectors)),
             "tokens": tokens,
-            **(read if is_last else Read())._asdict(),
+            "first": read.first if is_last else 0,
+            "stride": read.stride if is_last else 1,
             "is_last": int(is_last),
             **dropout_args(dropout.at(3 * index)),
             "T": token_tile(tokens),
@@ -168,6 +169,7 @@ class LayerKernels(Launcher):
             SEQUENCES=sequences, TOKENS=tokens, KINDS=tokens_per_step(batch, trunk.embedding),
             FEATURES=features, TIMES=times, SPLITS=splits, W=width,
             FEATURE_SIDE=feature_side, TIME_SIDE=TIME_SIDE,
-            CHUNK=32 if self.operand_type == torch.float32 else 64,
+            # Before Hopper, operands wait in registers, where a longer chunk would spill.
+            CHUNK=64 if self.operand_type.itemsize == 2 and self.capability == 90 else 32,
             PRECISION=self.dot_precision, num_stages=3, maxnreg=128,  # two programs to a processor
         )  # fmt: skip

@@ -92,6 +92,7 @@ def test_wide_observations_count_towards_the_limit_on_indices():
 def test_too_many_episodes_at_once_are_refused_before_an_index_overflows():
     settings, runtime = Settings(width=8, layers=1), choose_runtime("cpu")
     size = architecture(settings, observation_dim=4_096)
-    actor = Actor(size, Learner(size, settings, runtime.ops, runtime.device).weights(), runtime)
+    learner = Learner(size, settings, runtime.ops, runtime.device)
+    actor = Actor(size, learner.variant.networks, learner.weights(), runtime)
     with pytest.raises(InputError, match="fewer episodes"):
-        actor.device_act(Batch(*[torch.empty(9_000, 20, device="meta")] * 6))
+        actor.answer(Batch(*[torch.empty(9_000, 20, device="meta")] * 6), slice(None))

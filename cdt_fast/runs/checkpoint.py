@@ -1,0 +1,83 @@
+"""checkpoint.safetensors: all that resuming needs."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from cdt_fast.acting.tensor_file import (
+    check_shapes,
+    check_sum,
+    load_header,
+    load_tensors,
+    save_tensors,
+)
+from cdt_fast.config import flag
+from cdt_fast.errors import InputError
+from cdt_fast.runs.folder import CHECKPOINT, RunFolder, read_json
+
+VERSION = 2
+TOTALS_OF_VERSION_1 = ("reward_loss", "hinge", "action_error", "steps")
+
+
+def save_checkpoint(
+    run: RunFolder, state: Mapping[str, Tensor], recipe: Mapping[str, Any], setup: Mapping[str, Any]
+) -> None:
+    """A resumed run must have the same `recipe`, and takes over the `setup`."""
+    header = {"recipe": recipe, "setup": setup, "rows": len(run.rows)}
+    save_tensors(run.path / CHECKPOINT, "checkpoint", VERSION, state, header)
+
+
+def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    state, header = load_tensors(folder / CHECKPOINT, "checkpoint", VERSION)
+    check_sum(folder / CHECKPOINT, state, header)
+    return state, header
+
+
+def load_checkpoint(
+    run: RunFolder, like: Mapping[str, Tensor], recipe: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Also drops the metrics logged after the checkpoint, since those steps are run again."""
+    path = run.path / CHECKPOINT
+    state, header = read_checkpoint(run.path)
+    saved = _recipe(header)
+    if saved.get("fingerprint") != recipe["fingerprint"]:
+        raise InputError(f"{path}: this run was trained on other data.")
+    for name, value in recipe.items():
+        if saved.get(name) != value:
+            raise InputError(
+                f"{path}: this run has {flag(name)} {saved.get(name)}, not {value}. "
+                "Resume with the flags that started it."
+            )
+    if header["version"] == 1 and "totals" in state:
+        totals = zip(TOTALS_OF_VERSION_1, state.pop("totals").flatten(), strict=False)
+        state |= {f"totals.{name}": x for name, x in totals if f"totals.{name}" in like}
+    check_shapes(path, state, {name: tensor.shape for name, tensor in like.items()})
+    run.rewind(header["rows"])
+    return state
+
+
+def saved_choices(path: Path) -> dict[str, Any]:
+    """The recipe and the set-up of the run in this folder, if it has a checkpoint."""
+    if not (path / CHECKPOINT).is_file():
+        return {}
+    header = load_header(path / CHECKPOINT, "checkpoint", VERSION)
+    return _recipe(header) | (header.get("setup") or setup_from_config(path / "config.json"))
+
+
+def setup_from_config(path: Path) -> dict[str, Any]:
+    """For a checkpoint without one. A run that was killed as it began has no config.json either."""
+    config = read_json(path) if path.exists() else {}
+    names = "preset", "backend", "precision", "matmul", "simd", "kernels"
+    setup = {name: config.get(name) for name in names}
+    if setup["backend"] == "triton":
+        setup["kernels"] = setup["kernels"] or "parts"  # the format leaves this key optional
+    threads = re.search(r"(\d+) threads", config.get("runtime", ""))
+    setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}
+    return setup if config else {}
+
+
+def _recipe(header: dict[str, Any]) -> dict[str, Any]:
+    return {"holdout": 0.0} | header.get("recipe", {})  # the format leaves this key optional

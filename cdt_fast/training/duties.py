@@ -1,0 +1,173 @@
+"""The listeners that every run has, in the order in which they hear of it."""
+
+import shlex
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from cdt_fast.acting import policy_file
+from cdt_fast.acting.policy import Policy
+from cdt_fast.engine.engine import Engine, Snapshot, steps_in
+from cdt_fast.evaluation.evidence import Evidence, describe_evidence, gather_evidence
+from cdt_fast.evaluation.rollout import describe_scores, evaluate
+from cdt_fast.reporter import Reporter
+from cdt_fast.runs.checkpoint import save_checkpoint
+from cdt_fast.runs.folder import Row, RunFolder
+from cdt_fast.runs.plots import plot_curves, plot_estimates
+from cdt_fast.runs.summary import summarize
+from cdt_fast.training.interrupts import Interrupted, Interrupts
+from cdt_fast.training.listeners import Listener, Report
+from cdt_fast.training.plan import Plan, package_versions
+from cdt_fast.training.policies import Policies
+
+_PLOTTING = threading.Lock()  # Matplotlib's text layout is not safe for two runs at once
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    engine: Engine
+    policies: Policies
+    folder: RunFolder
+    reporter: Reporter
+    interrupts: Interrupts
+
+
+def duties(run: Run) -> list[Listener]:
+    evaluation = Evaluation(run)
+    return [Progress(run), evaluation, Log(run), Checkpoints(run), Summary(run), Plots(evaluation)]
+
+
+class _Duty(Listener):
+    def __init__(self, run: Run) -> None:
+        self.run, self.plan, self.settings = run, run.plan, run.plan.settings
+
+
+class Progress(_Duty):
+    def on_step(self, step: int) -> None:
+        self.run.reporter.progress("training", step, self.settings.steps)
+
+
+class Evaluation(_Duty):
+    """Adds the scores to a line before it is logged."""
+
+    evidence: Evidence | None = None
+    _unfinished: Snapshot | None = None
+
+    def wants_state(self, step: int) -> bool:
+        return step >= self.settings.steps or step % self.settings.eval_every == 0
+
+    def on_log(self, row: Report) -> None:
+        if row.state is not None and self.wants_state(row["step"]):
+            try:
+                row |= self._scores(row.state, is_last=row["step"] >= self.settings.steps)
+            except Interrupted:
+                self._unfinished = row.state | (row.untaken or {})
+                raise
+
+    def on_interrupt(self) -> None:
+        if (
+            self._unfinished is not None
+        ):  # a resumed run can make up for its first step's line alone
+            self.run.engine.restore(self._unfinished)
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        if self.run.engine.steps_done < self.settings.steps:  # a listener has ended the run
+            self.run.folder.amend(self._scores(self.run.policies.sound_state(), is_last=True))
+
+    def _scores(self, state: Snapshot, is_last: bool) -> Row:
+        run, plan, settings, scores = self.run, self.plan, self.settings, {}
+        with run.interrupts.at_once():
+            policy = Policy(run.policies.deployable(state), run.policies.runtime)
+            if plan.task is not None and plan.simulator is not None:
+                count = (not is_last and settings.interim_episodes) or settings.eval_episodes
+                scores = evaluate(
+                    policy, plan.task, count, settings.seed, check=run.interrupts.check
+                )
+                run.reporter.line(f"step {steps_in(state):,}: {describe_scores(scores)}")
+            if plan.data.held_out:
+                self.evidence = gather_evidence(policy.contents, plan.data, policy.runtime)
+                scores |= self.evidence.metrics
+                run.reporter.line(f"step {steps_in(state):,}: {describe_evidence(scores)}")
+        return scores
+
+
+class Log(_Duty):
+    def on_log(self, row: Report) -> None:
+        self.run.folder.log(dict(row))
+
+
+class Checkpoints(_Duty):
+    def on_start(self) -> None:
+        if not self.run.folder.has_checkpoint:
+            self._save_now()  # first, so that a folder with anything in it can be resumed
+
+    def wants_state(self, step: int) -> bool:
+        return step < self.settings.steps and step % self.settings.checkpoint_every == 0
+
+    def on_log(self, row: Report) -> None:
+        if row.state is not None and self.wants_state(row["step"]):
+            self._save(row.state)
+
+    def on_interrupt(self) -> None:
+        self._save_now()
+        self.run.reporter.line(
+            f"saved step {self.run.engine.steps_done:,}. To go on, repeat the command with "
+            f"--out {shlex.quote(str(self.run.folder.path))} --resume"
+        )
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        self._save_now()
+
+    def _save_now(self) -> None:
+        self._save(self.run.policies.sound_state())
+
+    def _save(self, state: Snapshot) -> None:
+        save_checkpoint(self.run.folder, state, self.plan.recipe(), self.plan.setup())
+        if steps_in(state):  # an untrained policy must not pass for a result
+            path = self.run.folder.path / policy_file.NAME
+            policy_file.save_policy_file(path, self.run.policies.deployable(state))
+
+
+class Summary(_Duty):
+    """Writes config.json, and fills and writes the summary."""
+
+    def _used(self) -> dict[str, Any]:
+        sampler, out = self.run.engine.feed.description, str(self.run.folder.path)
+        return self.plan.provenance() | {"sampler": sampler, "out": out}
+
+    def on_start(self) -> None:
+        if not (self.run.folder.path / "config.json").exists():
+            config = vars(self.settings) | self.plan.recipe() | self._used()
+            self.run.folder.write_json("config.json", config | {"versions": package_versions()})
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        summary |= {"steps": self.run.engine.steps_done, "variant": self.plan.variant.name}
+        summary |= self._used() | summarize(self.run.folder.rows, self.settings)
+        summary["data_return_mean"] = float(self.plan.data.episode_returns.mean())
+        self.run.folder.write_json("summary.json", summary)
+
+
+class Plots(_Duty):
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__(evaluation.run)
+        self._evaluation = evaluation
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        plan, folder, policies = self.plan, self.run.folder, self.run.policies
+        levels = {"return_mean": ("data's mean", summary["data_return_mean"])}
+        if plan.variant.constrained:
+            levels["action_error"] = ("threshold", self.settings.action_error_threshold)
+        references = None if plan.task is None else plan.task.reference_returns
+        title = f"{plan.name}, preset {plan.preset}\n{plan.data.source}"
+        evidence = self._evaluation.evidence
+        if plan.data.held_out and evidence is None:  # a finished run, resumed
+            contents = policies.deployable(self.run.engine.snapshot())
+            evidence = gather_evidence(contents, plan.data, policies.runtime)
+        with _PLOTTING:
+            curves = folder.path / "curves.png"
+            plot_curves(curves, folder.rows, title, plan.variant.metrics, levels, references)
+            if evidence is not None and evidence.estimates:
+                plot_estimates(
+                    folder.path / "heldout.png", evidence.returns, evidence.estimates, title
+                )
