@@ -20,6 +20,7 @@ from cdt_fast.ops.triton.layer.tiles import (
     V,
     Vectors,
     dropped,
+    fence,
     from_chunk,
     load_rows,
     read_cells,
@@ -51,7 +52,8 @@ def layer_backward(
     d_stream: tl.tensor, d_middle: tl.tensor, deltas: tl.tensor, norm_sums: tl.tensor,
     tokens: int, first: int, stride: int, is_last: int,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
-    T: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+    T: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turns `d_stream` from y's gradient into x's; the last block begins from `d_out` instead.
 
@@ -71,6 +73,7 @@ def layer_backward(
     if norm_sums is not None:
         store_rows(deltas + DOWN * W, tokens, DELTAS * W, d_branch)
     d_normed = tl.zeros([T, W], tl.float32)
+    fence(HOPPER)
     for at in range(0, 4 * W, CHUNK):
         hidden = load_rows(inputs + HIDDEN * W + at, tokens, INPUTS * W, T, CHUNK)
         d_hidden = to_chunk(d_branch, tiles + DOWN * W * W, at, CHUNK, PRECISION)
@@ -90,6 +93,7 @@ def layer_backward(
     kept = dropped(kept, tokens, tokens, stride, clock, site + 1, THRESHOLD, GAIN)
     kept_by_key = tl.trans(kept.to(operand))
     d_kept = tl.zeros([T, T], tl.float32)
+    fence(HOPPER)
     for at in range(0, W, CHUNK):
         d_mixed = to_chunk(d_branch, tiles + OUT * W * W, at, CHUNK, PRECISION).to(operand)
         v = load_rows(qkv + V * W + at, tokens, 3 * W, T, CHUNK)
@@ -100,6 +104,7 @@ def layer_backward(
     pulls = kept * d_kept
     d_scores = pulls - load_rows(softmax, tokens, T, T, T) * tl.sum(pulls, 1)[:, None]
     d_scores = (d_scores * W**-0.5).to(operand)
+    fence(HOPPER)
     for at in range(0, W, CHUNK):
         k = load_rows(qkv + K * W + at, tokens, 3 * W, T, CHUNK)
         d_q = tl.dot(d_scores, k, input_precision=PRECISION)
@@ -111,6 +116,7 @@ def layer_backward(
 
     # Reading these back keeps a T x W sum out of the registers in the two loops above.
     d_normed = tl.zeros([T, W], tl.float32)
+    fence(HOPPER)
     for at in range(0, 3 * W, CHUNK):
         d_qkv = load_rows(deltas + Q * W + at, tokens, DELTAS * W, T, CHUNK)
         d_normed = from_chunk(d_normed, d_qkv, tiles + Q * W * W, at, PRECISION)

@@ -18,6 +18,7 @@ from cdt_fast.ops.triton.layer.tiles import (
     V,
     Vectors,
     dropped,
+    fence,
     from_chunk,
     load_rows,
     read_cells,
@@ -34,7 +35,7 @@ def layer_forward(
     tokens: int, first: int, stride: int, is_last: int,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
     TRAINED: tl.constexpr, T: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr,
-    PRECISION: tl.constexpr,
+    PRECISION: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
     """`inputs`, `qkv` and `softmax` are None if no backward pass follows.
 
@@ -48,6 +49,7 @@ def layer_forward(
     if TRAINED:
         store_rows(inputs + NORMED_1 * W, tokens, INPUTS * W, normed)
     scores = tl.zeros([T, T], tl.float32)
+    fence(HOPPER)
     for at in range(0, W, CHUNK):
         q = to_chunk(normed, tiles + Q * W * W, at, CHUNK, PRECISION)
         q = (q + vector(vectors.qv_bias + at, CHUNK)).to(operand)
@@ -66,6 +68,7 @@ def layer_forward(
     kept = dropped(weights, tokens, tokens, stride, clock, site + 1, THRESHOLD, GAIN).to(operand)
 
     branch = tl.zeros([T, W], tl.float32)
+    fence(HOPPER)
     for at in range(0, W, CHUNK):
         v = to_chunk(normed, tiles + V * W * W, at, CHUNK, PRECISION)
         v = (v + vector(vectors.qv_bias + W + at, CHUNK)).to(operand)
@@ -84,6 +87,7 @@ def layer_forward(
     if TRAINED:
         store_rows(inputs + NORMED_2 * W, tokens, INPUTS * W, normed)
     branch = tl.zeros([T, W], tl.float32)
+    fence(HOPPER)
     for at in range(0, 4 * W, CHUNK):
         hidden = to_chunk(normed, tiles + UP * W * W, at, CHUNK, PRECISION)
         hidden += vector(vectors.up_bias + at, CHUNK)

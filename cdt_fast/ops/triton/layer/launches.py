@@ -81,6 +81,7 @@ class LayerKernels(Launcher):
             "W": width,
             "CHUNK": min(self.tuning.chunk, width),
             "PRECISION": self.dot_precision,
+            "HOPPER": self.capability == 90,
             "num_warps": self.tuning.warps,
             "num_stages": self.tuning.stages,
         }

@@ -68,6 +68,17 @@ def vector(base: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fence(HOPPER: tl.constexpr) -> None:
+    """Goes before each loop of products, whose buffers were just scratch for ordinary stores.
+
+    Hopper's tensor cores read shared memory by another path, and Triton 3.6 does not order the two.
+    """
+    if HOPPER:
+        code: tl.constexpr = "fence.proxy.async.shared::cta; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def to_chunk(
     x: tl.tensor, tiles: tl.tensor, at: int, CHUNK: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
