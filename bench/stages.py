@@ -11,6 +11,7 @@ import traceback
 import torch
 
 from bench.common import UnavailableError, scratch
+from bench.interpreter import quicken
 from bench.timing import alternate
 
 ROUNDS = "alternating rounds"  # stands for a case while a group's cases are timed together
@@ -76,6 +77,8 @@ def _work(pipe, groups, rounds, folder):
     """Answers each case, and each group's rounds, with rows and whether they are the last."""
     os.setsid()
     tempfile.tempdir = folder  # a process that is killed cannot clear up after itself
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        quicken(setattr)
     try:
         for cases in groups.values():
             functions, rows = {}, {}

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from bench.interpreter import quicken
 from tests.helpers import episodes, write_hdf5
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,30 +17,8 @@ if not GPU:
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(request, monkeypatch):
-    """Two thirds of the interpreter's time go to work that changes no result."""
-    if GPU or not request.node.get_closest_marker("triton"):
-        return
-    from triton.language.semantic import TritonSemantic
-    from triton.runtime import interpreter
-
-    # It builds overflow assertions that it then ignores, and patches the language again on each
-    # call of a device function, where once for each module in a launch is enough.
-    monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
-    function, patched = interpreter.InterpretedFunction, set()
-    launch, first_call = function.run, function.__call__
-
-    def run(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    def call(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return first_call(self, *args, **kwargs)
-
-    monkeypatch.setattr(function, "run", run)
-    monkeypatch.setattr(function, "__call__", call)
+    if not GPU and request.node.get_closest_marker("triton"):
+        quicken(monkeypatch.setattr)
 
 
 def pytest_runtest_setup(item):

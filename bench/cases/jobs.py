@@ -48,7 +48,7 @@ def tests(rig, marker, *files):
 def _flags(rig, steps=None):
     flags = {"preset": "paper", "backend": "triton", "device": str(rig.device), "steps": steps}
     flags["out"] = Path(tempfile.mkdtemp(dir=scratch().name))
-    return flags | (TINY | {"steps": 2, "eval_episodes": 1} if rig.rehearsal else {})
+    return flags | (TINY | {"steps": 1, "eval_episodes": 1} if rig.rehearsal else {})
 
 
 def _logs(rig):
@@ -103,7 +103,8 @@ def swept(rig, at_once):
 
 def profiled(rig, precision):
     """Microseconds a step in each kernel, and how many kernels there are."""
-    engine, steps = rig.engine(rig.settings(), rig.runtime(precision=precision)), 2
+    engine = rig.engine(rig.settings(), rig.runtime(precision=precision))
+    steps = 1 if rig.rehearsal else 10
     kind = "CPU" if rig.rehearsal else "CUDA"
     with torch.profiler.profile(
         activities=[getattr(torch.profiler.ProfilerActivity, kind)]

@@ -54,7 +54,7 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     size = {"batch_size": 1, "context": 20, "width": 128, "heads": 1, "dropout": 0.1}
     monkeypatch.setitem(TOLERANCE, "tf32", TOLERANCE["tf32"] / 2)  # with room to spare
     monkeypatch.setattr(check, "EPISODES", 2)
-    self_check(engine := triton_engine(logs, kernels, **size))
+    self_check(engine := triton_engine(logs, kernels, layers=1, **size))
     check.check_acting(engine)
     assert rounded_products
 

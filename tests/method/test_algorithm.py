@@ -48,6 +48,8 @@ def small_learner(runtime, **changes):
 def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
     """`Engine.step` runs `device_step`: directly on a CPU, as the captured graph on a GPU."""
     flags = backend_flags(backend, monkeypatch) | shape_for(backend)
+    if flags["backend"] == "triton" and variant != "cdt":
+        flags["layers"] = 1  # the interpreter is slow, and cdt has all of the others' passes
     trainer = tiny_trainer(logs, variant=variant, **BRISK, **flags)
     learner = trainer.engine.learner
     shake(learner)

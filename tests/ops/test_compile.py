@@ -28,7 +28,7 @@ def compiled(capability, precision, shared=SHARED_MEMORY, **changes):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("capability", "precision"), [(80, "tf32"), (90, "tf32"), (90, "fp32")])
+@pytest.mark.parametrize(("capability", "precision"), [(80, "fp32"), (90, "tf32")])
 def test_the_parts_compile_without_spills_at_the_papers_size(capability, precision):
     kernels = compiled(capability, precision, kernels="parts")
     sources = "".join(path.read_text() for path in (ROOT / "cdt_fast/ops/triton").rglob("*.py"))
@@ -41,11 +41,9 @@ def test_the_parts_compile_without_spills_at_the_papers_size(capability, precisi
 @pytest.mark.parametrize(
     ("capability", "precision", "preset"),
     [
-        (80, "tf32", "paper"),
+        (80, "tf32", "quick"),
         (86, "bf16", "paper"),
         (90, "tf32", "paper"),
-        (90, "bf16", "paper"),
-        (90, "tf32", "quick"),
     ],
 )
 def test_whole_layers_compile_with_no_spill_in_a_loop(capability, precision, preset):

@@ -92,7 +92,7 @@ def test_whole_layers_match_their_twin(size, monkeypatch):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("size", ["paper layers", "quick layers"])
+@pytest.mark.parametrize("size", ["longest", "quick layers"])
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.gpu)])
 def test_whole_layers_match_in_16_bits(precision, size, monkeypatch):
     """Both run the same code, and the interpreter is right in fp16 alone."""

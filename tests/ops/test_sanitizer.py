@@ -22,7 +22,7 @@ def test_the_cpp_code_passes_its_tests_under_address_sanitizer(tmp_path):
     """This build runs all three vector widths on baseline instructions, so AVX-512's 16 lanes are
     checked on any processor."""
     pybind11 = pytest.importorskip("pybind11")
-    for name in ("cdt_fast", "tests"):
+    for name in ("cdt_fast", "tests", "bench"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("_C.*.so"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
