@@ -3,7 +3,7 @@ VENV := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := pyproject.toml constraints.txt setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/cpu/*)
 
-.PHONY: install train test lint bench gpu-report
+.PHONY: install train test test-all lint bench gpu-report
 
 install: $(INSTALLED)
 
@@ -17,8 +17,12 @@ train: $(INSTALLED)
 	$(VENV)/python -m cdt_fast.train --env walker2d $(ARGS)
 
 # Passive waiting: the workers share the cores, and a spinning thread would starve the other's.
+PYTEST := OMP_WAIT_POLICY=passive $(VENV)/python -m pytest -n 2 --dist worksteal
 test: lint
-	OMP_WAIT_POLICY=passive $(VENV)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: lint
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/ruff check .

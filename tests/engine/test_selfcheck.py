@@ -36,6 +36,7 @@ def test_a_right_step_passes_and_is_left_untrained(variant, logs):
 @pytest.mark.triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, every Trainer runs the check")
 @pytest.mark.parametrize("kernels", ["layers", "parts"])
+@pytest.mark.slow
 def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     """Tensor cores drop the last 13 bits of a product's inputs. The interpreter is made to, too."""
     from triton.runtime.interpreter import InterpreterBuilder

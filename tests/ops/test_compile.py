@@ -28,7 +28,9 @@ def compiled(capability, precision, shared=SHARED_MEMORY, **changes):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("capability", "precision"), [(80, "fp32"), (90, "tf32")])
+@pytest.mark.parametrize(
+    ("capability", "precision"), [pytest.param(80, "fp32", marks=pytest.mark.slow), (90, "tf32")]
+)
 def test_the_parts_compile_without_spills_at_the_papers_size(capability, precision):
     kernels = compiled(capability, precision, kernels="parts")
     sources = "".join(path.read_text() for path in (ROOT / "cdt_fast/ops/triton").rglob("*.py"))
@@ -41,9 +43,9 @@ def test_the_parts_compile_without_spills_at_the_papers_size(capability, precisi
 @pytest.mark.parametrize(
     ("capability", "precision", "preset"),
     [
-        (80, "tf32", "quick"),
         (86, "bf16", "paper"),
         (90, "tf32", "paper"),
+        pytest.param(80, "tf32", "quick", marks=pytest.mark.slow),
     ],
 )
 def test_whole_layers_compile_with_no_spill_in_a_loop(capability, precision, preset):
@@ -75,6 +77,7 @@ def test_a_spill_counts_only_between_a_backward_branch_and_its_target():
     ],
     ids=["odd", "smallest", "smallest layers"],
 )
+@pytest.mark.slow
 def test_other_sizes_compile(changes):
     assert len(compiled(80, "tf32", layers=1, **changes)) >= 12
 

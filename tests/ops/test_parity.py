@@ -78,6 +78,7 @@ def test_every_op_matches_its_twin(size, backend, monkeypatch):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("size", ["paper", "long"])
+@pytest.mark.slow
 def test_the_larger_tiles_of_tf32_match_too(size, monkeypatch):
     """The interpreter does not round to TF32, so this checks the tiling exactly."""
     runtime = triton_runtime(torch.device(TRITON_DEVICE), "tf32", "parts")

@@ -18,6 +18,7 @@ def output(*command, **options):
 @pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and GCC"
 )
+@pytest.mark.slow
 def test_the_cpp_code_passes_its_tests_under_address_sanitizer(tmp_path):
     """This build runs all three vector widths on baseline instructions, so AVX-512's 16 lanes are
     checked on any processor."""

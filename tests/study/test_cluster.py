@@ -47,6 +47,7 @@ def cluster(tmp_path, monkeypatch):
             yield process
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs, tmp_path):
     """The nodes have no cache, and the dataset's relative path means nothing to them."""
     line = (
