@@ -9,7 +9,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(VENV)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(VENV)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	$(VENV)/cdt-fast --version
 	touch $@
 

@@ -18,7 +18,7 @@ from bench.figures import Figures
 from bench.gpu_report import stages
 from bench.stages import run_stage
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def sound():
