@@ -1,0 +1,22 @@
+"""A run's settings, their presets and their limits."""
+
+from cdt_fast.config.layout import NONE, Layout
+from cdt_fast.config.limits import LIMITS, check_indexable, flag, within_limits
+from cdt_fast.config.run import VARIANT_NAME, RewardSource, Source, TrainConfig
+from cdt_fast.config.settings import PRESETS, Settings, resolve_settings
+
+__all__ = [
+    "LIMITS",
+    "NONE",
+    "PRESETS",
+    "VARIANT_NAME",
+    "Layout",
+    "RewardSource",
+    "Settings",
+    "Source",
+    "TrainConfig",
+    "check_indexable",
+    "flag",
+    "resolve_settings",
+    "within_limits",
+]

@@ -1,0 +1,106 @@
+"""All that a user can ask of a run."""
+
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cdt_fast.config.layout import Layout
+from cdt_fast.errors import InputError
+
+VARIANT_NAME = r"[a-z][a-z0-9_-]{0,39}"  # it goes into the names of folders
+RewardSource = Literal["model", "true", "mean", "zero"]
+
+if typing.TYPE_CHECKING:
+    Source = str | Path | Any  # from Python, also arrays or a loaded dataset
+    Method = str | Any  # from Python, also a Variant
+else:
+    Source = str | Path
+    Method = str
+
+
+@dataclass(frozen=True)
+class _RunFlags:
+    env: str | None = None
+    """hopper, halfcheetah, walker2d, or a Gymnasium id. By default the dataset's, if it has one."""
+    dataset: Source = "builtin:medium"
+    """A path, d4rl:NAME, minari:ID, builtin:medium, builtin:medium-replay or the like."""
+    dataset_steps: int | None = None
+    """Size of built-in data. By default that of D4RL's set of the same name."""
+    variant: Method = "cdt"
+    """The method, or a baseline."""
+    preset: Literal["auto", "paper", "quick"] = "auto"
+    """auto is paper on a GPU and quick on a CPU."""
+    backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
+    """auto is triton on a GPU and cpu on a CPU. reference is plain PyTorch."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
+    matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
+    """The cpu back end's matrix library. auto goes by the kind of processor."""
+    kernels: Literal["auto", "layers", "parts"] = "auto"
+    """Triton's: one for a whole layer, or one for each part of it. auto goes by the sizes."""
+    seed: int = 0
+    """Decides the weights, the windows, the dropout masks and the evaluation's episodes."""
+    out: str | Path | None = None
+    """The run's folder, new or empty. By default a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out from its checkpoint, with the same settings."""
+    target_return: float | None = None
+    """The return to ask for: the paper's for its tasks, else the best in the data."""
+    action_error_threshold: float | None = None
+    """e_a of Eq. 2: 0.38 for the paper's tasks, else 0.38 * action dimensions / 6."""
+
+    steps: int | None = None
+    """Steps of Algorithm 1."""
+    batch_size: int | None = None
+    """Windows in a batch."""
+    context: int | None = None
+    """K, the steps in a window."""
+    width: int | None = None
+    """Embedding dimension."""
+    layers: int | None = None
+    """Blocks in each transformer."""
+    heads: int | None = None
+    """Attention heads; they must divide the width."""
+    dropout: float | None = None
+    """On embeddings, attention weights and both residual branches."""
+    learning_rate: float | None = None
+    """AdamW's peak rate, for both networks."""
+    warmup_steps: int | None = None
+    """Length of the linear warm-up: 10,000 in paper, a tenth of the run in quick."""
+    decay: Literal["none", "cosine"] | None = None
+    """What the rate does after the warm-up."""
+    weight_decay: float | None = None
+    """AdamW's, on all weights."""
+    gradient_clip: float | None = None
+    """The largest gradient norm of each network."""
+    alpha_learning_rate: float | None = None
+    """Adam's rate for log α."""
+    alpha_min: float | None = None
+    """The floor of α: 0.3 in paper and 10 in quick. 0 is the literal paper."""
+    alpha_max: float | None = None
+    """The cap of α."""
+    eval_episodes: int | None = None
+    """Episodes in an evaluation; 0 for none."""
+    interim_episodes: int | None = None
+    """Episodes in each evaluation before the last, which only feed the curves. By default all."""
+    eval_every: int | None = None
+    """Steps between evaluations. The last step is always evaluated."""
+    log_every: int | None = None
+    """Steps between lines of metrics.jsonl."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints."""
+    holdout: float | None = None
+    """The share of steps kept out of training to test it: 0 with a task, else 0.1 at most."""
+
+
+@dataclass(frozen=True)
+class TrainConfig(Layout, _RunFlags):
+    """Train a policy. A setting left at None comes from the preset, the task or the data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume and self.out is None:
+            raise InputError("--resume needs --out, the folder of the run to continue.")
