@@ -40,6 +40,11 @@ def logs(tmp_path):
 
 
 @pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
+
+
+@pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     pytest.importorskip("tyro")
     from cdt_fast.cli import main

@@ -26,6 +26,9 @@ class Simulator(Protocol):
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Step: ...
 
+    def success_rate(self) -> float | None:
+        """The share of copies whose latest step was a success; None if the task never says."""
+
     def close(self) -> None: ...
 
 
@@ -54,6 +57,9 @@ class EnvPoolSimulator:
         observations, rewards, terminated, truncated, _ = result
         return observations, rewards, terminated | truncated
 
+    def success_rate(self) -> None:
+        """None of `SAME_IN_ENVPOOL` has a goal."""
+
     def close(self) -> None:
         self._pool.close()
 
@@ -67,6 +73,7 @@ class GymnasiumSimulator:
         with old_versions_allowed():
             self._envs = [gymnasium.make(task.env_id, task.horizon) for _ in range(count)]
         self._fields = task.fields
+        self._successes, self._tells_success = np.zeros(count, bool), False
         for i, env in enumerate(self._envs):
             env.reset(seed=seed + i)
 
@@ -74,10 +81,16 @@ class GymnasiumSimulator:
         return self._stacked([self._envs[i].reset()[0] for i in envs])
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Step:
-        results = [self._envs[i].step(a)[:4] for i, a in zip(envs, actions, strict=True)]
-        observations, rewards, terminated, truncated = zip(*results, strict=True)
+        results = [self._envs[i].step(a) for i, a in zip(envs, actions, strict=True)]
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        said = [info.get("is_success", info.get("success")) for info in infos]
+        self._successes[envs] = [bool(x) for x in said]
+        self._tells_success |= any(x is not None for x in said)
         done = np.array(terminated, bool) | np.array(truncated, bool)
         return self._stacked(observations), np.array(rewards, np.float64).reshape(-1), done
+
+    def success_rate(self) -> float | None:
+        return float(self._successes.mean()) if self._tells_success else None
 
     def _stacked(self, observations: Sequence[Any]) -> np.ndarray:
         rows = [flatten(x, self._fields, ()) if self._fields else np.ravel(x) for x in observations]

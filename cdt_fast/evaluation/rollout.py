@@ -61,11 +61,13 @@ def evaluate(
 ) -> dict[str, float | None]:
     with open_simulator(task, count, first_seed(seed)) as simulator:
         episodes = rollout(policy, simulator, count, target_return, check)
+        success_rate = simulator.success_rate()
     mean, estimates = float(episodes.returns.mean()), episodes.estimated_returns
     scores = {
         "return_mean": mean,
         "return_std": float(episodes.returns.std()),
         "normalized_score": task.normalized_score(mean),
+        "success_rate": success_rate,
         "estimated_return_mean": None if estimates is None else float(estimates.mean()),
         "length_mean": float(episodes.lengths.mean()),
     }
@@ -79,6 +81,8 @@ def describe_scores(scores: dict[str, Any]) -> str:
     text = f"return {scores['return_mean']:.5g} ± {scores['return_std']:.4g}"
     if scores["normalized_score"] is not None:
         text += f", normalised score {scores['normalized_score']:.1f}"
+    if scores["success_rate"] is not None:
+        text += f", success rate {scores['success_rate']:.0%}"
     if scores["estimated_return_mean"] is not None:
         text += f", estimated return {scores['estimated_return_mean']:.5g}"
     return text

@@ -8,7 +8,7 @@ from cdt_fast.config import Settings
 from cdt_fast.method.variants import find_variant
 from cdt_fast.runs.folder import Row
 
-SCORES = ("return_mean", "return_std", "normalized_score", "estimated_return_mean")
+SCORES = ("return_mean", "return_std", "normalized_score", "success_rate", "estimated_return_mean")
 LOSSES = ("reward_loss", "hinge", "action_error", "alpha")  # in every summary, if only as null
 
 

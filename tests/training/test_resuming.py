@@ -18,11 +18,7 @@ from tests.test_formats import V1
 from tests.training.test_trainer import interrupted
 
 FLAGS = {"steps": 10, "checkpoint_every": 4, "batch_size": 64}
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def rewrite_header(path, edit):

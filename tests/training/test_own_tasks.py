@@ -1,0 +1,43 @@
+"""Tasks that users write: what they say of success, and those that only a function can make."""
+
+import json
+
+import numpy as np
+import pytest
+
+from cdt_fast.evaluation.rollout import describe_scores
+from tests.helpers import episodes, tiny_trainer
+
+gymnasium = pytest.importorskip("gymnasium")
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+class Errand(gymnasium.Env):
+    """Each copy is at its goal on its first step, and one in four is there on its last too."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, key="is_success"):
+        self.key = key
+
+    def reset(self, seed=None, options=None):
+        self.copy, self.steps = self.copy if seed is None else seed % 4, 0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        done = self.steps == 2 + self.copy
+        info = {self.key: np.float32(self.steps == 1 or (done and self.copy == 1))}
+        return np.zeros(2, np.float32), 1.0, done, False, {} if done and self.copy == 3 else info
+
+
+@pytest.mark.parametrize(("key", "rate"), [("is_success", 0.25), ("success", 0.25), ("x", None)])
+def test_an_episode_succeeds_if_its_last_step_does(key, rate, tmp_path, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Errand-v0", Errand, kwargs={"key": key})
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    flags = {"env": spec.id, "steps": 1, "eval_episodes": 4, "variant": "dt"}
+    summary = tiny_trainer(episodes([9, 9], 2, 1), **flags, out=tmp_path / "run").fit()
+    row = json.loads((tmp_path / "run/metrics.jsonl").read_text())
+    assert summary["success_rate"] == row["success_rate"] == rate
+    assert ("success rate 25%" in describe_scores(row)) == bool(rate)
