@@ -44,7 +44,7 @@ class _Step(torch.nn.Module):
         runtime = Runtime(torch.device("cpu"), "reference", "fp32", _OneWindow())
         self.actor = Actor(size, contents.networks, contents.weights, runtime)
         self.rules = step.Rules.of(torch, contents, self.source)
-        state_size = 3 + size.context * (1 + size.observation_dim + size.action_dim)
+        state_size = 3 + self.rules.context * (1 + size.observation_dim + size.action_dim)
         self.inputs = {
             "observation": torch.zeros(size.observation_dim, dtype=torch.float32),
             "state": torch.zeros(state_size, dtype=torch.float64),

@@ -61,6 +61,7 @@ class Policy:
 
     No logged episode outlasted `lap_steps`, so the networks know nothing of later steps. An episode
     that goes on is played in laps of that length, each of which aims for the target afresh.
+    A policy with no target and no clock has no laps: its window just slides.
     """
 
     def __init__(

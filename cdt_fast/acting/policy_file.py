@@ -19,7 +19,7 @@ from cdt_fast.method.networks import Architecture, weight_shapes
 from cdt_fast.method.variants import VARIANTS
 
 NAME = "policy.safetensors"
-VERSION = 1
+VERSION = 2
 COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
 OPTIONAL = ("observation_fields", "action_fields", "reference_returns", *COUNTS)
 MAX_TIME_STEPS = 4_096
@@ -47,8 +47,21 @@ class PolicyFile:
         return takes_target(self.networks)
 
     @property
-    def lap_steps(self) -> int:
-        """How long the networks know an episode to last."""
+    def has_clock(self) -> bool:
+        """Whether its actions depend on how far an episode has got."""
+        return self.takes_target or self.size.time_steps > 1 or self.longest_episode == 1
+
+    @property
+    def window_steps(self) -> int:
+        """The longest history that it acts on: none longer than training saw."""
+        context = self.size.context
+        return context if self.has_clock else min(context, self.longest_episode or context)
+
+    @property
+    def lap_steps(self) -> int | None:
+        """How long the networks know an episode to last; None if they cannot tell."""
+        if not self.has_clock:
+            return None
         longest = self.longest_episode
         if not longest and self.size.time_steps == MAX_TIME_STEPS:
             # The table was cut short. This many mean rewards make up the data's largest return.
@@ -76,7 +89,8 @@ def save_policy_file(path: Path, contents: PolicyFile) -> None:
         "architecture": dataclasses.asdict(contents.size),
         **{name: getattr(contents, name) for name in OPTIONAL},
     }
-    save_tensors(path, "policy", VERSION, contents.weights | scaling, header)
+    version = 1 if contents.has_clock else VERSION  # the oldest whose readers would act rightly
+    save_tensors(path, "policy", version, contents.weights | scaling, header)
 
 
 def load_policy_file(path: Path) -> PolicyFile:

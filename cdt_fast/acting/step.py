@@ -17,7 +17,7 @@ Networks = Callable[[Array, Any, Any], tuple[Array, Array]]
 
 class Rules(NamedTuple):
     context: int
-    lap_steps: int
+    lap_steps: int | None
     adds_estimates: bool
     return_factor: Array
     observation_shift: Array
@@ -36,7 +36,7 @@ class Rules(NamedTuple):
         actions = *scaling.action_span(), scaling.action_low, scaling.action_high
         arrays = return_factor, *observations, *actions, rewards[0], scaling.reward_std
         adds = reward_source in ("model", "mean")  # with no model, the scaled estimate is 0
-        return cls(contents.size.context, contents.lap_steps, adds, *map(xp.asarray, arrays))
+        return cls(contents.window_steps, contents.lap_steps, adds, *map(xp.asarray, arrays))
 
 
 class State(NamedTuple):
@@ -53,7 +53,7 @@ def act(
 ) -> tuple[Array, State]:
     """[N, O] -> actions [N, A], both in the user's units, and the next state."""
     step, earned, banked, window = state
-    time, motors = step % rules.lap_steps, len(rules.action_low)
+    time, motors = _time(rules, step), len(rules.action_low)
     banked = xp.where(time == 0, earned, banked)
     to_go = (target - (earned - banked)) * rules.return_factor
     row = (
@@ -63,8 +63,7 @@ def act(
     )
     # Each window is computed afresh: cached keys would be stale once it starts to slide.
     window = xp.concatenate([window[:, 1:], xp.concatenate(row, 1)[:, None]], 1)
-    excess = time + 1 - rules.context
-    first_step = excess * (excess > 0)
+    first_step = _excess(time + 1, rules.context)
 
     actions, rewards = networks(window, time + 1 - first_step, first_step)
 
@@ -74,6 +73,17 @@ def act(
     actions = rules.action_middle + actions * rules.action_reach
     actions = xp.minimum(xp.maximum(actions, rules.action_low), rules.action_high)
     return actions, State(step + 1, earned, banked, window)
+
+
+def _time(rules: Rules, step: Any) -> Any:
+    """In its lap. With no laps it stops once the window is full, so it stays small for ever."""
+    if rules.lap_steps is None:
+        return step - _excess(step, rules.context - 1)
+    return step % rules.lap_steps
+
+
+def _excess(count: Any, limit: int) -> Any:
+    return (count - limit) * (count > limit)
 
 
 def columns(window: Array, motors: int) -> tuple[Array, Array, Array]:

@@ -41,7 +41,8 @@ def training_bytes(size: Architecture, settings: Settings, runtime: Runtime) -> 
 
 
 def acting_bytes(size: Architecture, episodes: int, runtime: Runtime) -> int:
-    tokens = 3 * min(size.context, size.time_steps)
+    has_laps = size.time_steps > 1
+    tokens = 3 * (min(size.context, size.time_steps) if has_laps else size.context)
     return 4 * _pass_floats(size, runtime, episodes, tokens, kept=12, layers=min(size.layers, 2))
 
 

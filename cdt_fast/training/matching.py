@@ -88,4 +88,5 @@ def task_of_policy(what: str, contents: PolicyFile, flag: str | None) -> Task:
         task = dataclasses.replace(
             task, reference_returns=references, horizon=contents.horizon or task.horizon
         )
-    return dataclasses.replace(task, horizon=task.horizon or size.time_steps)
+    longest = max(size.time_steps, contents.longest_episode)
+    return dataclasses.replace(task, horizon=task.horizon or longest)

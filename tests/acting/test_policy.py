@@ -158,7 +158,7 @@ def test_deploying_needs_only_torch_numpy_and_safetensors(run):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors, header: header.update(version=2), "format version 2.*Upgrade"),
+        (lambda tensors, header: header.update(version=3), "format version 3.*Upgrade"),
         (lambda tensors, header: header.update(kind="checkpoint"), "not a cdt_fast policy"),
         (lambda tensors, header: header["architecture"].update(heads=5), "header is damaged"),
         (lambda tensors, header: header["architecture"].update(layers=10**9), "header is damaged"),
