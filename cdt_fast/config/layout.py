@@ -29,7 +29,7 @@ class Layout:
     decimal_comma: bool = False
     """Numbers in the CSV look like 1,5."""
     continuous_actions: bool = False
-    """Whole-number actions are levels of a continuous control, not discrete choices."""
+    """Any value between the logged actions will do, even where the log has only a few levels."""
     encoding: str | None = None
     """A CSV's encoding, such as cp1252 or utf-16. By default UTF-8."""
     start_flags: tuple[str, ...] = ()
@@ -44,6 +44,8 @@ class Layout:
     """Many episodes of one step are real, and not a misread flag."""
     keep_extremes: bool = False
     """Lone values far from the rest are real, and movements lost to float32 do not matter."""
+    true_ends: Literal["all", "early", "none"] | None = None
+    """Which ends are falls or goals, not cuts. early: those of episodes short of the longest."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,5 +1,6 @@
 """The store: a folder of .npy arrays and a manifest, memory-mapped for sampling."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -12,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdt_fast import _C
-from cdt_fast.envs.fields import Fields, listing
+from cdt_fast.data.endings import Ending, true_ends
+from cdt_fast.data.levels import Levels, action_levels
+from cdt_fast.envs.fields import Fields, column_names, listing
 from cdt_fast.errors import InputError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 STEP_ARRAYS = ("returns_to_go", "observations", "actions", "rewards")  # in the batch's order
-ARRAYS = (*STEP_ARRAYS, "episode_starts")
+ARRAYS = (*STEP_ARRAYS, "episode_starts", "terminated")
 VALUES = STEP_ARRAYS[1:]  # those that a source supplies
 REMARKS = {
     "ends_from": "episodes are told apart by {}",
@@ -26,6 +29,11 @@ REMARKS = {
     "closing_rows": "{:,} closing observation(s) have no action, so they are not steps",
     "unused_columns": "not used: {}",
     "unused_files": "files that are not tables, and were not read: {}",
+}
+TRUE_ENDS_FROM = {
+    "stated": "as the source states",
+    "inferred": "as inferred from their lengths and rewards; --true-ends overrules that",
+    "--true-ends": "by --true-ends",
 }
 
 
@@ -40,6 +48,7 @@ class Chunk(NamedTuple):
     actions: np.ndarray  # [N, A]
     rewards: np.ndarray  # [N]
     ends: np.ndarray  # [N] bool: the last step of an episode, however it ended
+    terminated: np.ndarray | None = None  # [N] bool: the true ends; None if that is not known
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class Dataset:
     rewards: np.ndarray  # [N] float32
     returns_to_go: np.ndarray  # [N] float32
     episode_starts: np.ndarray  # [episodes + 1] int64, ending with N
+    terminated: np.ndarray  # [episodes] bool: a true end, such as a fall, and not a time-out or cut
     manifest: dict[str, Any]
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
     origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
@@ -59,6 +69,11 @@ class Dataset:
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""
         return tuple(map(tuple, self.manifest.get(f"{role}_fields", ())))
+
+    @property
+    def action_levels(self) -> Levels:
+        """For each action, its few levels in rising order; none if it is continuous."""
+        return tuple(map(tuple, self.manifest["action_levels"]))
 
     @property
     def episode_returns(self) -> np.ndarray:
@@ -70,9 +85,11 @@ class Dataset:
         return self.manifest["fingerprint"]
 
     def episodes(self) -> Iterator[Chunk]:
-        for start, end in itertools.pairwise(self.episode_starts):
+        bounds = itertools.pairwise(self.episode_starts)
+        for (start, end), is_true in zip(bounds, self.terminated, strict=True):
             arrays = (x[start:end] for x in (self.observations, self.actions, self.rewards))
-            yield Chunk._make([*arrays, np.arange(start, end) == end - 1])
+            last = np.arange(start, end) == end - 1
+            yield Chunk._make([*arrays, last, last & is_true])
 
     def statistic(self, array: str, name: str) -> np.ndarray:
         """The `mean`, `std`, `min` or `max` of each column of an array."""
@@ -100,6 +117,9 @@ class Dataset:
             "length_mean": float(lengths.mean()),
             "length_max": int(lengths.max()),
             "unfinished_steps": self.manifest["unfinished_steps"],
+            "true_ends": int(self.terminated.sum()),
+            "true_ends_from": self.manifest["true_ends_from"],
+            "action_levels": self.action_levels,
             "action_min": self.statistic("actions", "min").tolist(),
             "action_max": self.statistic("actions", "max").tolist(),
             "constant_observations": np.flatnonzero(self.spread("observations") == 0).tolist(),
@@ -116,6 +136,18 @@ class Dataset:
         for name, text in REMARKS.items():
             if value := facts.get(name):
                 said.append(text.format(listing(value) if isinstance(value, list) else value))
+        true = int(self.terminated.sum())
+        said.append(
+            f"{true:,} episode(s) truly ended and {len(self.terminated) - true:,} timed out or "
+            f"were cut, {TRUE_ENDS_FROM[facts['true_ends_from']]}"
+        )
+        names = column_names(self.fields("action"), self.actions.shape[1], "action")
+        if few := [
+            f"{name} ({', '.join(f'{x:g}' for x in levels)})"
+            for name, levels in zip(names, self.action_levels, strict=True)
+            if levels
+        ]:
+            said.append(f"only these levels are taken, unless --continuous-actions: {listing(few)}")
         return said
 
 
@@ -127,10 +159,14 @@ def open_store(folder: Path, source: str) -> Dataset:
                 f"{folder}: this store has format version {manifest['version']}, and this release "
                 f"reads version {VERSION}. Upgrade cdt_fast."
             )
-        arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ARRAYS}
-        data = Dataset(source, manifest=manifest, **arrays)
+        arrays = {x: np.load(folder / f"{x}.npy", mmap_mode="r") for x in _arrays_of(manifest)}
+        # Plain, so that it travels to a sweep's workers as any small field does.
+        terminated = np.array(arrays.pop("terminated", ()), bool)
+        data = Dataset(source, manifest=manifest, terminated=terminated, **arrays)
         _check_layout(data)
         _check_content(folder, data)
+        data = _from_version_1(data) if manifest["version"] == 1 else data
+        data.describe()  # it reads every key that a manifest must have
     except InputError:
         raise
     except Exception as error:  # what NumPy raises for a damaged header is not specified
@@ -140,10 +176,23 @@ def open_store(folder: Path, source: str) -> Dataset:
     return data
 
 
+def _arrays_of(manifest: dict[str, Any]) -> tuple[str, ...]:
+    return ARRAYS[:-1] if manifest["version"] == 1 else ARRAYS
+
+
+def _from_version_1(data: Dataset) -> Dataset:
+    """It kept only where episodes end, as a lone `done` flag does."""
+    endings = np.full(len(data.episode_starts) - 1, Ending.DONE)
+    endings[-1] = Ending.CUT if data.manifest["unfinished_steps"] else Ending.DONE
+    terminated, word = true_ends(endings, data.episode_starts, data.rewards)
+    added = {"true_ends_from": word, "action_levels": action_levels(data.actions)}
+    return dataclasses.replace(data, terminated=terminated, manifest=data.manifest | added)
+
+
 def checksum(folder: Path, manifest: dict[str, Any]) -> int:
     """Of the whole store. A CRC, as it is paid at each opening and SHA-256 is much slower."""
     crc = zlib.crc32(json.dumps(manifest | {"checksum": None}, sort_keys=True).encode())
-    for name in ARRAYS:
+    for name in _arrays_of(manifest):
         with (folder / f"{name}.npy").open("rb") as file:
             while block := file.read(1 << 18):
                 crc = zlib.crc32(block, crc)
@@ -166,7 +215,6 @@ def returns_to_go(rewards: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def _check_content(folder: Path, data: Dataset) -> None:
-    data.describe()  # it reads every key that a manifest must have
     if "checksum" in data.manifest:
         is_whole = checksum(folder, data.manifest) == data.manifest["checksum"]
     else:  # the first release wrote none, but its fingerprint covers all except the returns

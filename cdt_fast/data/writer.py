@@ -10,6 +10,8 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from cdt_fast.data import store
+from cdt_fast.data.endings import Ending, true_ends
+from cdt_fast.data.levels import action_levels
 from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
 from cdt_fast.errors import InputError
 
@@ -22,6 +24,9 @@ Statistics = dict[str, dict[str, list[float]]]
 class Arrangement(NamedTuple):
     order: np.ndarray | None  # the rows to keep; None for all, as they came
     ends: np.ndarray  # the step after each finished episode
+    endings: np.ndarray  # the `Ending` of each
+    cuts: np.ndarray = np.zeros(0, np.int64)  # further ends, which part an episode into pieces
+    choice: str | None = None  # of --true-ends
 
 
 class Review(Protocol):
@@ -38,7 +43,7 @@ class _Written(NamedTuple):
     arrays: dict[str, np.ndarray]
     statistics: Statistics
     hashes: list[Any]
-    ends: np.ndarray
+    arrangement: Arrangement  # as the chunks have it
 
 
 def check_size(source: str, steps: int, observation_dim: int, action_dim: int) -> None:
@@ -98,7 +103,7 @@ class _ArrayWriter:
 
 def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Written:
     writers: dict[str, _ArrayWriter] = {}
-    ends, steps = [], 0
+    ends, endings, steps = [], [], 0
     with contextlib.ExitStack() as files:
         for chunk in chunks:
             rows = len(chunk.ends)
@@ -109,13 +114,17 @@ def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Writte
                     file = files.enter_context((folder / f"{name}.npy").open("wb"))
                     writers[name] = _ArrayWriter(file, values.shape[1:])
                 writers[name].append(values)
-            ends.append(np.flatnonzero(chunk.ends) + steps + 1)
+            last = np.flatnonzero(chunk.ends)
+            ends.append(last + steps + 1)
+            told = np.full(rows, Ending.DONE) if chunk.terminated is None else chunk.terminated
+            endings.append(told[last].astype(np.int8))
             steps += rows
         statistics = {name: writer.finish() for name, writer in writers.items()}
     if not steps:
         raise InputError(f"{source}: there are no steps in it.")
     arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in VALUES}
-    return _Written(arrays, statistics, [x.hash for x in writers.values()], np.concatenate(ends))
+    arrangement = Arrangement(None, np.concatenate(ends), np.concatenate(endings))
+    return _Written(arrays, statistics, [x.hash for x in writers.values()], arrangement)
 
 
 def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) -> _Written:
@@ -123,7 +132,7 @@ def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) ->
         (folder / f"{name}.npy").unlink()  # it lasts as long as it is mapped
     pieces = len(order) * first.arrays["observations"].shape[1] // (1 << 21) + 1
     chunks = (
-        Chunk._make([*(x[rows] for x in first.arrays.values()), np.zeros(len(rows), bool)])
+        Chunk._make([*(x[rows] for x in first.arrays.values()), np.zeros(len(rows), bool), None])
         for rows in np.array_split(order, pieces)
     )
     return _write_values(folder, source, chunks)
@@ -138,22 +147,28 @@ def write_store(
 ) -> None:
     """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
     written = _write_values(folder, source, chunks)
-    order, ends = (None, written.ends) if review is None else review.arrange()
+    order, ends, endings, cuts, choice = written.arrangement if review is None else review.arrange()
     if order is not None:
         written = _rewritten(folder, source, written, order)
-    starts, steps = np.append(0, ends), len(written.arrays["rewards"])
-    unfinished = int(steps - starts[-1])
-    starts = np.append(starts, steps) if unfinished else starts
+    rewards = written.arrays["rewards"]
+    unfinished = len(rewards) - int(max(ends.max(initial=0), cuts.max(initial=0)))
+    if ends.max(initial=0) < len(rewards):
+        ends, endings = np.append(ends, len(rewards)), np.append(endings, Ending.CUT)
+    is_true, word = true_ends(endings, np.append(0, ends), rewards, choice)
+    starts = np.append(0, np.union1d(ends, cuts))
     if review is not None:
         review.check(written.arrays, written.statistics, starts)
     np.save(folder / "episode_starts.npy", starts)
-    np.save(folder / "returns_to_go.npy", store.returns_to_go(written.arrays["rewards"], starts))
+    np.save(folder / "returns_to_go.npy", store.returns_to_go(rewards, starts))
+    np.save(folder / "terminated.npy", np.isin(starts[1:], ends[is_true]))
 
     manifest = {
         "version": VERSION,
         "fingerprint": store.fingerprint(written.hashes, starts),
         "unfinished_steps": unfinished,
         "statistics": written.statistics,
+        "true_ends_from": word,
+        "action_levels": action_levels(written.arrays["actions"]),
         **(facts or {}),
     }
     manifest["checksum"] = store.checksum(folder, json.loads(json.dumps(manifest)))

@@ -85,7 +85,6 @@ def with_value(name, index, value):
         ({"rewards": 1.0}, "rewards must be an array of numbers"),
         ({"observations": np.zeros((5, 8, 8, 3))}, "images are not supported"),
         ({"observations": np.zeros((5, 5000))}, "5,000 columns; from 1 to 4,096"),
-        ({"actions": np.zeros(5, int)}, "discrete"),
         ({name: array[:0] for name, array in episodes([5]).items()}, "no steps"),
     ],
 )

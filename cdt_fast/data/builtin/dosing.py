@@ -21,4 +21,4 @@ def record_dosing(steps: int) -> Iterator[Chunk]:
         first, _ = env.reset(seed=SEED + 1 + start // STEPS)
         observations, rewards, ends, _, _ = zip(*map(env.step, actions), strict=True)
         arrays = [first, *observations[:-1]], actions, rewards, ends
-        yield Chunk._make(np.array(array)[: steps - start] for array in arrays)
+        yield Chunk(*(np.array(array)[: steps - start] for array in arrays))

@@ -45,7 +45,9 @@ def record(
             for env in running[done]:
                 length = clocks[env]
                 episode = [array[env, :length].copy() for array in (observed, acted, earned)]
-                finished[numbers[env]] = Chunk._make([*episode, np.arange(length) == length - 1])
+                finished[numbers[env]] = Chunk._make(
+                    [*episode, np.arange(length) == length - 1, None]
+                )
                 clocks[env], numbers[env], begun = 0, begun, begun + 1
             if simulated >= steps:  # the episodes under way are enough
                 running, observations = running[~done], observations[~done]
@@ -53,7 +55,7 @@ def record(
                 observations[done] = simulator.reset(running[done])
 
             while next_number in finished and written < steps:
-                chunk = Chunk(*(array[: steps - written] for array in finished.pop(next_number)))
+                chunk = Chunk(*(x[: steps - written] for x in finished.pop(next_number)[:4]))
                 written, next_number = written + len(chunk.ends), next_number + 1
                 yield chunk
             reporter.progress(

@@ -12,7 +12,7 @@ from cdt_fast.data.readers.values import Rounding
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-VERSION = 4  # part of the cache's keys: raise it when any file would be read differently
+VERSION = 5  # part of the cache's keys: raise it when any file would be read differently
 CHUNK_NUMBERS = 1 << 21
 STEPS_WORTH_A_BAR = 2_000_000
 
@@ -27,7 +27,7 @@ class Reading:
     ledger: Ledger = field(default_factory=Ledger)
     rounding: Rounding = field(default_factory=Rounding)
     value_names: list[str] = field(default_factory=list)  # of each stored column, as in the source
-    all_actions_whole: bool | None = None  # text has no types, so its values must tell
+    flags_end_episodes: bool = True  # in some formats a flag may rise while the episode goes on
 
     def record(self, where: str, name: str, value: Any) -> None:
         """Every episode or file of one source must agree on it."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.columns import FLAGS, Columns, choose_columns, plain
+from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
-from cdt_fast.data.readers.steps import WORDS, Block, assemble, discrete_actions, record_columns
+from cdt_fast.data.readers.steps import STATES, WORDS, Block, assemble, record_columns
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.fields import leaves
 from cdt_fast.errors import InputError
@@ -74,14 +74,8 @@ def read_rows(
 
 def read_episodes(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
     """From a format whose episodes are beyond doubt."""
-    return _read_each(where, (without_flags(x, reading) for x in episodes), reading)
-
-
-def without_flags(episode: Mapping[str, Any], reading: Reading) -> Mapping[str, Any]:
-    """For formats in which a flag may mark success or a time limit while the episode goes on."""
-    if reading.layout.end_flags:
-        return episode
-    return {name: x for name, x in episode.items() if plain(name) not in FLAGS}
+    reading.flags_end_episodes = False
+    return _read_each(where, episodes, reading)
 
 
 def _read_each(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
@@ -127,8 +121,10 @@ def read_arrays(
     table: bool = False,
 ) -> Iterator[Chunk]:
     columns = choose_columns(where, list(named), reading.layout, table)
+    if not (reading.flags_end_episodes or reading.layout.end_flags):
+        columns = columns._replace(flags=[], outcomes=columns.flags + columns.outcomes)
     arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.values}
-    _check_kinds(where, arrays, columns, reading)
+    _check_kinds(where, arrays, columns)
     steps = arrays[columns.reward].shape[0]
 
     evidence = dict(arrays)
@@ -136,7 +132,12 @@ def read_arrays(
         is_optional = is_one_episode or columns.is_hint(name) or name not in columns.used
         with contextlib.suppress(*[InputError] * (is_optional and name not in columns.chosen)):
             array = opener(f"{where}: {name}", named[name])
-            evidence[name] = _as_ticks(array) if name in columns.clocks else array
+            evidence[name] = (
+                _as_ticks(array) if name in columns.clocks + columns.outcomes else array
+            )
+            is_flag = name in columns.flags + columns.outcomes
+            if is_one_episode and is_flag and array.shape == () and array.dtype.kind in "fiub":
+                evidence[name] = (np.arange(steps) == steps - 1) & bool(array[()])
     listed = None if is_one_episode else ends_from_offsets(where, evidence, columns, steps)
     if listed is not None:
         reading.ledger.lists_every_end, evidence[listed.name] = listed.name, listed.ends
@@ -144,7 +145,7 @@ def read_arrays(
         columns = columns._replace(flags=[*columns.flags, listed.name])
     columns = _without_namesakes(columns, evidence, steps, is_one_episode or listed is not None)
     evidence = {name: evidence[name] for name in columns.used if name not in arrays}
-    _check_kinds(where, evidence, columns, reading)
+    _check_kinds(where, evidence, columns)
     arrays |= evidence
 
     for name, array in arrays.items():
@@ -190,7 +191,8 @@ def _without_namesakes(
         if array.shape[0] != steps:  # a flag of another length is a fault, unless ends are listed
             return not are_listed and name in columns.numbers and name not in columns.values
         kinds = "fiubmM" if name in columns.clocks else "fiubmMSUO"
-        is_loose = name in columns.clocks or name in columns.workers
+        kinds = "fiub" if name in columns.outcomes else kinds
+        is_loose = name in (*columns.clocks, *columns.workers, *columns.outcomes)
         return not is_loose or (array.dtype.kind in kinds and _width(array) == 1)
 
     return columns.without([x for x in columns.used if not (x in columns.chosen or is_evidence(x))])
@@ -212,18 +214,22 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
 
     def number(cell: Any) -> Any:
         if isinstance(cell, str):
-            return float(WORDS.get(cell.strip().lower(), cell) or "nan")
+            return float(words.get(cell.strip().lower(), cell) or "nan")
         return np.nan if type(cell).__name__ in ("NoneType", "NAType") else cell
 
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        cells = [number(cell) for cell in np.ravel(array).tolist()]
-        numbers = np.array(cells)
+        cells = np.ravel(array).tolist()
+        texts = {cell.strip().lower() for cell in cells if isinstance(cell, str)}
+        words = WORDS | STATES
+        numbers = np.array([number(cell) for cell in cells])
+        if texts & STATES.keys() and not np.isin(np.nan_to_num(numbers), (0, 1)).all():
+            return array
         numbers = numbers if numbers.dtype.kind in "iub" else numbers.astype(np.float64)
         return numbers.reshape(*array.shape, *numbers.shape[1:])
     return array
 
 
-def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns, reading: Reading) -> None:
+def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns) -> None:
     for name, array in arrays.items():
         kinds = "fiubmMSUO" if name in columns.labels else "fiub"
         kinds += "mM" if name in columns.clocks and name not in columns.values else ""
@@ -241,6 +247,3 @@ def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns, reading: 
             raise InputError(
                 f"{where}: {name} has shape {array.shape}. It must be {wanted}.{advice}"
             )
-    kinds = "".join(arrays[name].dtype.kind for name in columns.actions if name in arrays)
-    if kinds and "f" not in kinds and not reading.layout.continuous_actions:
-        raise discrete_actions(where, f"of type {arrays[columns.actions[0]].dtype}")

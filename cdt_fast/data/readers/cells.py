@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from cdt_fast.data.readers.columns import Columns
 from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.steps import WORDS, Block
+from cdt_fast.data.readers.steps import STATES, WORDS, Block
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -63,9 +63,18 @@ def _numbers(cells: pa.Array, comma: bool) -> pa.Array:
     cells = pc.ascii_trim_whitespace(cells)
     with contextlib.suppress(pa.ArrowInvalid):
         return _cast(cells, pa.float64())
-    found = pc.index_in(pc.ascii_lower(cells), pa.array([*WORDS, ""], cells.type))
-    words = pa.array([*WORDS.values(), None], cells.type).take(found)
-    return pc.if_else(found.is_valid(), words, cells).cast(pa.float64())
+    with contextlib.suppress(pa.ArrowInvalid):
+        return _translated(cells, WORDS)
+    numbers = _translated(cells, WORDS | STATES)
+    if not set(numbers.unique().to_pylist()) <= {0, 1, None}:
+        raise pa.ArrowInvalid("a state among readings")
+    return numbers
+
+
+def _translated(cells: pa.Array, words: Mapping[str, str]) -> pa.Array:
+    found = pc.index_in(pc.ascii_lower(cells), pa.array([*words, ""], cells.type))
+    numbers = pa.array([*words.values(), None], cells.type).take(found)
+    return pc.if_else(found.is_valid(), numbers, cells).cast(pa.float64())
 
 
 def _labels(cells: pa.Array) -> pa.Array:

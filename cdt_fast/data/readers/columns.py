@@ -69,6 +69,7 @@ class Columns(NamedTuple):
     workers: list[str]
     step: list[str]
     time: list[str]
+    outcomes: list[str]  # flags that end no episode here, but may tell how one ended
     offsets: list[str]  # arrays that may be such; only their content can tell
     chosen: list[str]  # the evidence that the user named, which must then be sound
 
@@ -90,15 +91,15 @@ class Columns(NamedTuple):
 
     @property
     def used(self) -> list[str]:
-        return list(dict.fromkeys([*self.numbers, *self.labels, *self.clocks]))
+        return list(dict.fromkeys([*self.numbers, *self.labels, *self.clocks, *self.outcomes]))
 
     def is_hint(self, name: str) -> bool:
         """Whether it is passed over if it is not what its name suggests."""
         is_firm = name in self.values or name in self.chosen
-        return not is_firm and (name in self.workers or name in self.clocks)
+        return not is_firm and name in (*self.workers, *self.clocks, *self.outcomes)
 
     def without(self, names: Sequence[str]) -> "Columns":
-        evidence = ("flags", "starts", "episode", "workers", "step", "time")
+        evidence = ("flags", "starts", "episode", "workers", "step", "time", "outcomes")
         kept = {role: [x for x in getattr(self, role) if x not in names] for role in evidence}
         return self._replace(**kept)  # type: ignore[arg-type]
 
@@ -165,7 +166,10 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     workers = usual("worker_column", WORKERS)
     offsets = [] if table else offsets + [x for x in chosen if OFFSETS.fullmatch(plain(x))]
 
-    evidence = flags, starts, episode, workers, step, time, offsets
+    taken = (*values, *flags, *chosen)
+    outcomes = [x for x in finder.usual(FLAGS) if x not in taken and layout.end_flags != (NONE,)]
+
+    evidence = flags, starts, episode, workers, step, time, outcomes, offsets
     columns = Columns(observations, actions, reward[0], *evidence, chosen)
     seen = set()
     for name in (*columns.numbers, *columns.labels, *set(step).difference(values)):

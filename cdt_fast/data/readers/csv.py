@@ -39,10 +39,7 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
         stream = pa.input_stream(path, COMPRESSIONS.get(path.suffix.lower()))
         with io.TextIOWrapper(stream, encoding, ESCAPE) as text:
             table = _Table(path, text, reading)
-            for chunk in assemble(table.blocks(), table.columns, reading, table.places):
-                if reading.all_actions_whole is not False:
-                    reading.all_actions_whole = bool((chunk.actions % 1 == 0).all())
-                yield chunk
+            yield from assemble(table.blocks(), table.columns, reading, table.places)
     except UnicodeError as error:
         raise _wrong_encoding(str(path), encoding) from error
     except (pa.ArrowException, OSError) as error:

@@ -10,6 +10,7 @@ import numpy as np
 from cdt_fast.config import NONE, Layout
 from cdt_fast.data.readers.ledger import Ledger, Role
 from cdt_fast.data.readers.order import Rows, changes
+from cdt_fast.data.readers.outcomes import endings_of
 from cdt_fast.data.writer import Arrangement
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
@@ -74,24 +75,39 @@ class Episodes:
         bounds = np.flatnonzero(np.concatenate([[True], self.ends, [True]]))
         starts, stops = bounds[:-1], bounds[1:] - rows.closing[bounds[1:] - 1]
         self._check_closing_rows(starts, stops)
+        endings = self._endings(bounds[1:] - 1, stops - 1)
 
         order, lengths = None, stops - starts
         if rows.source is not None or rows.closing.any():
             turn = rows.turn(starts)
             is_finished = is_finished or turn[-1] != len(turn) - 1
-            starts, lengths = starts[turn], lengths[turn]
+            starts, lengths, endings = starts[turn], lengths[turn], endings[turn]
             order = _ranges(starts, lengths)
             order = order if rows.source is None else rows.source[order]
             order = None if len(order) == rows.count and (np.diff(order) == 1).all() else order
         stops = np.cumsum(lengths)
         ends = stops if is_finished else stops[:-1]
+        cuts = np.zeros(0, np.int64)
         if every := self.layout.episode_steps:
             pieces = lengths // every
             cuts = np.repeat(stops - lengths, pieces) + every * _ranges(
                 np.ones_like(pieces), pieces
             )
-            ends = np.union1d(ends, cuts)
-        return Arrangement(order, ends)
+        return Arrangement(order, ends, endings[: len(ends)], cuts, self.layout.true_ends)
+
+    def _endings(self, last_rows: np.ndarray, last_steps: np.ndarray) -> np.ndarray:
+        """The two differ where an episode has a closing observation. A flag may be on either."""
+        rows = self.rows
+        flags = {
+            name: marks[last_rows] | marks[last_steps]
+            for (role, name), marks in rows.columns.items()
+            if role in ("end", "outcome") and name != self.ledger.lists_every_end
+        }
+        # Where a worker's rows or a file stop, so does the log; unless each file is an episode.
+        is_listed = self.ledger.parts_are == "episodes" or self.ledger.lists_every_end is not None
+        is_listed = is_listed or len(self.ledger.part_starts) == len(last_rows) > 1
+        stops = rows.nowhere if is_listed else self.by_worker | changes(rows.part)
+        return endings_of(flags, np.append(stops, not is_listed)[last_rows])
 
     def _on_closing_rows(self, marks: np.ndarray) -> np.ndarray:
         """The flag of an episode's last step moves to the closing observation that follows it."""

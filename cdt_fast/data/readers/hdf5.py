@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.arrays import read_arrays, without_flags
+from cdt_fast.data.readers.arrays import read_arrays
 from cdt_fast.data.readers.columns import by_number
 from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
@@ -32,8 +32,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             if not episodes and "observations" not in file:
                 episodes = _episode_groups(file.get("data")) or _episode_groups(file)
             for name, members in episodes:
-                reading.ledger.parts_are, arrays = "episodes", without_flags(members, reading)
-                yield from read_arrays(f"{path}, {name}", arrays, reading, True, _open)
+                reading.ledger.parts_are, reading.flags_end_episodes = "episodes", False
+                yield from read_arrays(f"{path}, {name}", members, reading, True, _open)
             if not episodes:
                 yield from read_arrays(str(path), _members(file), reading, False, _open)
     except InputError:
@@ -75,7 +75,9 @@ def _d3rlpy_episodes(path: Path, file: h5py.File) -> list[tuple[str, Members]]:
     """`observations_3` is episode 3's, and `observations_3_1` the second part of its tuple."""
     episodes: dict[int, Members] = collections.defaultdict(dict)
     for name in file:
-        if match := re.fullmatch(r"(observations|actions|rewards)_(\d+)(?:_(\d+))?", name):
+        if match := re.fullmatch(
+            r"(observations|actions|rewards|terminated)_(\d+)(?:_(\d+))?", name
+        ):
             key = match[1] if match[3] is None else f"{match[1]}/{match[3]}"
             episodes[int(match[2])][key] = file, name
     if episodes and sorted(episodes) != list(range(int(file["num_episodes"][()]))):

@@ -11,7 +11,7 @@ import numpy as np
 from cdt_fast.data.cache import scratch_folder
 from cdt_fast.errors import InputError
 
-Role = Literal["end", "start", "closing", "episode", "worker", "step", "time"]
+Role = Literal["end", "start", "outcome", "closing", "episode", "worker", "step", "time"]
 
 
 class Places(NamedTuple):
@@ -46,7 +46,7 @@ class Ledger:
 
     def write(self, role: Role, name: str, values: np.ndarray) -> None:
         """For the rows from `rows` on. Rows that a column never gets hold 0."""
-        key = role, (name if role in ("end", "start") else "")
+        key = role, (name if role in ("end", "start", "outcome") else "")
         if key not in self._spools:
             file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
             self._spools[key] = self._files.enter_context(file), values.dtype

@@ -20,7 +20,7 @@ from cdt_fast.data.readers.arrays import read_rows
 from cdt_fast.data.readers.cells import LISTS, block_of, is_text
 from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.steps import Block, assemble, discrete_actions, record_columns
+from cdt_fast.data.readers.steps import Block, assemble, record_columns
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -108,7 +108,6 @@ class _Table:
         yield from assemble(blocks(), columns, reading, places)
 
     def _check_kinds(self, columns: Columns) -> None:
-        whole = []
         for name in columns.numbers:
             kind = _storage(self.kinds[name])
             number = kind.value_type if isinstance(kind, LISTS) else kind
@@ -121,9 +120,6 @@ class _Table:
                     "numbers or flat lists of them; images are not supported. Choose the others "
                     "with --observation-columns."
                 )
-            whole += [number] if name in columns.actions and not is_real else []
-        if len(whole) == len(columns.actions) and not self.reading.layout.continuous_actions:
-            raise discrete_actions(self.where, f"of type {whole[0]}")
 
 
 def _leaves(field: pa.Field, outer: Route = ()) -> Iterator[tuple[Route, pa.DataType]]:

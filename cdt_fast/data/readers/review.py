@@ -4,12 +4,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from cdt_fast.data.levels import MOST_LEVELS
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import Episodes, no_ends
 from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.readers.values import wild_values
 from cdt_fast.data.writer import Arrangement, Statistics
 from cdt_fast.errors import InputError
+
+MOST_CHOICES = 32
+
+
+def _are_choices(actions: np.ndarray, statistics: Statistics) -> bool:
+    """One column that numbers too many things to be speeds, and too few to be a percentage."""
+    low, high = statistics["actions"]["min"], statistics["actions"]["max"]
+    if len(low) > 1 or low[0] not in (0, 1) or high[0] > MOST_CHOICES:
+        return False
+    values = np.unique(actions[:: len(actions) // 100_000 + 1])
+    return len(values) > MOST_LEVELS and not (values % 1).any()
 
 
 class SourceReview:
@@ -19,8 +31,6 @@ class SourceReview:
 
     def arrange(self) -> Arrangement:
         reading, ledger = self._reading, self._reading.ledger
-        if reading.all_actions_whole and not reading.layout.continuous_actions:
-            raise discrete_actions(self._source, "all whole numbers")
         episodes = Episodes(ledger, reading.layout)
         evidence = episodes.evidence()
         is_told = evidence or {"end", "start", "episode"} & ledger.names.keys()
@@ -37,6 +47,8 @@ class SourceReview:
         self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray
     ) -> None:
         reading, before = self._reading, 0
+        if not reading.layout.continuous_actions and _are_choices(arrays["actions"], statistics):
+            raise discrete_actions(self._source, f"more than {MOST_LEVELS} small whole numbers")
         if reading.layout.keep_extremes:
             return
         for name, array in arrays.items():

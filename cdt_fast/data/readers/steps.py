@@ -18,13 +18,16 @@ from cdt_fast.errors import InputError
 
 Block = Mapping[str, np.ndarray]  # each column is [rows, width], and masked where it has no value
 WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "on": "1", "off": "0"}
+# These hold only in a column with no other numbers: beside 37.5, Open is not 1.
+STATES = dict.fromkeys(("open", "opened", "run", "running", "started", "enabled", "active"), "1")
+STATES |= dict.fromkeys(("close", "closed", "shut", "stop", "stopped", "disabled", "inactive"), "0")
 MISSING = "the value is missing. Fill it in, or remove that episode."
 _BLANK = -(2**63)  # the code of an empty label
 
 
 def discrete_actions(where: str, evidence: str) -> InputError:
     return InputError(
-        f"{where}: actions are {evidence}, which means discrete. Only continuous actions are "
+        f"{where}: actions are {evidence}, which means discrete choices. Only amounts are "
         "supported; if any value between these would do, add --continuous-actions."
     )
 
@@ -56,6 +59,8 @@ def record_columns(
         fields = [] if unnamed else [[short(name), widths[name]] for name in found]
         reading.record(where, f"{role}_fields", fields)
     columns = columns._replace(observations=vectors["observation"], actions=vectors["action"])
+    if reading.layout.continuous_actions:
+        reading.facts["action_levels"] = [[]] * sizes[1]
     if not reading.value_names:
         used = set(columns.used)
         reading.value_names = [
@@ -151,6 +156,9 @@ def _note_evidence(
         advice = "If it is not a flag, name those that are with --end-flags."
         refuse((values != 0) & (values != 1), name, f"{{}} is neither 0 nor 1. {advice}")
         ledger.write("end" if name in columns.flags else "start", name, values == 1)
+    for name in columns.outcomes:
+        if (values := _filled(block[name])[:, 0]).dtype.kind in "fiub":
+            ledger.write("outcome", name, values == 1)
 
     codes: dict[Role, np.ndarray] = {}
     for name in columns.labels:

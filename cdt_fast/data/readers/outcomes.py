@@ -1,0 +1,34 @@
+"""What a source's flags say about how each episode ended."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from cdt_fast.data.endings import Ending
+from cdt_fast.data.readers.columns import FLAGS, plain
+
+TERMINAL = re.compile(r"(?!episode_).*termin.*")  # d3rlpy's episode_terminals marks any end
+TIMEOUT = re.compile(r".*(time_?out|truncat).*")
+
+
+def endings_of(flags: Mapping[str, np.ndarray], is_open: np.ndarray) -> np.ndarray:
+    """`flags` has each flag's value at each episode's end. At `is_open` ones the log just stops."""
+    kinds: dict[str, np.ndarray] = {}
+    for name, is_up in flags.items():
+        text = plain(name)
+        kind = "terminal" if text in FLAGS and TERMINAL.fullmatch(text) else "done"
+        kind = "timeout" if TIMEOUT.fullmatch(text) else kind
+        kinds[kind] = kinds.get(kind, False) | is_up
+    never = np.zeros(len(is_open), bool)
+    terminal, timeout, done = (kinds.get(x, never) for x in ("terminal", "timeout", "done"))
+
+    if "terminal" in kinds:
+        if timeout.sum() > 1 and terminal[timeout].all():  # it is Gym's `done` by another name
+            terminal = terminal & ~timeout
+        is_alone = len(kinds) == 1 and (terminal | is_open).all()
+        return np.where(terminal, Ending.TERMINAL if is_alone else Ending.TRUE, Ending.CUT)
+    if done.any():
+        said = Ending.TRUE if "timeout" in kinds else Ending.DONE
+        return np.where(done & ~timeout, said, Ending.CUT)
+    return np.where(timeout | is_open, Ending.CUT, Ending.UNTOLD)
