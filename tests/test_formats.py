@@ -34,6 +34,13 @@ def test_a_policy_that_declares_its_networks_acts_as_it_did():
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
 
 
+def test_a_version_2_policy_keeps_its_levels_and_ranges():
+    policy = Policy.load(V2 / "levels.safetensors")
+    for step in json.loads((V2 / "levels.json").read_text()):
+        np.testing.assert_allclose(policy.act(step["observation"]), step["action"], atol=1e-4)
+        assert policy.unfamiliar == step["unfamiliar"]
+
+
 @pytest.mark.parametrize("version", [V1, V2], ids=["1", "2"])
 def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_path):
     expected = json.loads((version / "expected.json").read_text())

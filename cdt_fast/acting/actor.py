@@ -1,6 +1,8 @@
 """The networks' part of acting: scaled windows in, actions and rewards out."""
 
+import copy
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +18,19 @@ from cdt_fast.method.networks import EVERY_STEP, LAST_STEP, Architecture, Transf
 from cdt_fast.ops.cpu import tape
 from cdt_fast.ops.interface import Batch, Head, Weight
 
-Answer = tuple[np.ndarray, np.ndarray]  # actions and rewards; with no reward model, those are zeros
+HEADS = {"policy": proposed_actions, "reward": estimated_rewards}
+
+
+class _Graph(NamedTuple):
+    inputs: Batch
+    answer: Tensor
+    replay: Callable[[], None]
+
+
+class _Recording(NamedTuple):
+    inputs: list[np.ndarray]
+    answer: np.ndarray
+    replay: Callable[[], None]
 
 
 class Actor:
@@ -35,36 +49,28 @@ class Actor:
             return Transformer(size, networks[role], own, runtime.ops)
 
         self.size, self.runtime = size, runtime
-        self.policy = transformer("policy")
-        self.reward = transformer("reward") if "reward" in networks else None
-        self._graph: tuple[Batch, Callable[[], None]] | None = None
+        self.networks = {role: transformer(role) for role in HEADS if role in networks}
+        self.reward = self.networks.get("reward")
+        self._graphs: dict[str, _Graph] = {}
         self._tape = tape.Tape()
-        self._tape_inputs: list[np.ndarray] = []
+        self._recordings: dict[tuple[str, int], _Recording] = {}
 
     @torch.no_grad()
-    def answer(self, batch: Batch, steps: slice | Tensor, out: Batch | None = None) -> None:
-        """Writes those steps' actions, then their rewards, into `out`.
+    def answer(self, role: str, batch: Batch, steps: slice | Tensor) -> Tensor:
+        """At those steps, the `policy`'s actions [B, S, A] or the `reward`'s estimates [B, S]."""
+        return HEADS[role](self._hidden(role, batch, steps), self.networks[role].head)
 
-        By default that is the batch itself, so that the reward model sees the policy's action.
-        """
-        shape = self.size.features, self.size.width, self.size.heads, self.size.context
-        check_indexable(3 * batch.rewards.numel(), *shape, "Give a policy fewer episodes at once.")
-        out = out or batch
-        for network, head, field in (
-            (self.policy, proposed_actions, out.actions),
-            (self.reward, estimated_rewards, out.rewards),
-        ):
-            if network is not None:
-                hidden = network.hidden(batch, (batch.actions,), steps)
-                tape.run(_write, field, steps, head, hidden, network.head)
-
-    def predict(self, batch: Batch) -> Answer:
-        """For every step of logged windows, given the logged history: [B, K, A] and [B, K]."""
+    def ask(self, role: str, batch: Batch, steps: slice) -> np.ndarray:
+        """The same, from the host and to it."""
         with self.runtime.active():
-            batch = self._moved(batch)
-            out = Batch(*map(torch.zeros_like, batch))
-            self.answer(batch, EVERY_STEP, out)
-        return out.actions.cpu().numpy(), out.rewards.cpu().numpy()
+            return self.answer(role, self._moved(batch), steps).cpu().numpy()
+
+    def predict(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Actions and rewards for every step of logged windows. With no model, those are zeros."""
+        actions = self.ask("policy", batch, EVERY_STEP)
+        if self.reward is None:
+            return actions, np.zeros(actions.shape[:2], np.float32)
+        return actions, self.ask("reward", batch, EVERY_STEP)
 
     @torch.no_grad()
     def reward_features(self, batch: Batch) -> Tensor:
@@ -73,63 +79,85 @@ class Actor:
         with self.runtime.active():
             return self.reward(self._moved(batch)).cpu()
 
-    def __call__(self, window: np.ndarray, steps: int, first_step: int) -> Answer:
+    def __call__(self, role: str, window: np.ndarray, steps: int, first_step: int) -> np.ndarray:
         """As `step.Networks`. The next call may overwrite the answer."""
         if host.has_foreign_modes():
             with host.own_modes():
-                return self(window, steps, first_step)
+                return self(role, window, steps, first_step)
         recent = columns(window[:, -steps:], self.size.action_dim)
         first_step = min(first_step, self.size.time_steps)
         if self.runtime.taped:
-            return self._from_tape(recent, first_step)
-        batch = Batch(*map(torch.from_numpy, _fields(recent, first_step)))
-        if self.runtime.graphed and steps == self.size.context:
-            batch = self._from_graph(batch)
-        else:  # with Triton on a GPU, only while the window fills and its shape still changes
-            with self.runtime.active():
-                self.answer(batch := self._moved(batch), LAST_STEP)
-        count = len(window)
-        return batch.actions[:count, -1].cpu().numpy(), batch.rewards[:count, -1].cpu().numpy()
+            return self._from_tape(role, recent, first_step)
+        batch = unpadded_batch(recent, first_step)
+        if self.runtime.graphed and steps == window.shape[1]:
+            return self._from_graph(role, batch)
+        # With Triton on a GPU, only while the window fills and its shape still changes.
+        return self.ask(role, batch, LAST_STEP)[:, 0]
+
+    def _hidden(self, role: str, batch: Batch, steps: slice | Tensor) -> Tensor:
+        shape = self.size.features, self.size.width, self.size.heads, self.size.context
+        check_indexable(3 * batch.rewards.numel(), *shape, "Give a policy fewer episodes at once.")
+        return self.networks[role].hidden(batch, (batch.actions,), steps)
 
     def _moved(self, batch: Batch) -> Batch:
         return Batch(*(field.to(self.runtime.device) for field in batch))
 
-    def _from_tape(self, recent: tuple[np.ndarray, ...], first_step: int) -> Answer:
-        """Recording costs no more than running, so each new shape gets a recording of its own."""
-        fixed = self._tape_inputs
-        if fixed and fixed[0].shape == recent[0].shape:
+    def _from_tape(self, role: str, recent: tuple[np.ndarray, ...], first_step: int) -> np.ndarray:
+        """Each length of window has its recording, which serves later episodes too."""
+        count, steps = recent[0].shape
+        recording = self._recordings.get((role, steps))
+        if recording is None or len(recording.answer) != count:
+            recording = self._record(role, unpadded_batch(recent, first_step))
+            self._recordings[role, steps] = recording
+        else:
+            fixed = recording.inputs
             fixed[0][...], fixed[1][...], fixed[2][...] = recent
             fixed[4].fill(first_step)
-            self._tape.replay()
-        else:
-            self._tape_inputs = []  # an interrupted recording must not be replayed
-            fixed = _fields(recent, first_step)
-            self._tape.record(lambda: self.answer(Batch(*map(torch.from_numpy, fixed)), LAST_STEP))
-            self._tape_inputs = fixed
-        return fixed[2][:, -1], fixed[3][:, -1]
+            recording.replay()
+        return recording.answer
 
-    def _from_graph(self, batch: Batch) -> Batch:
+    @torch.no_grad()
+    def _record(self, role: str, batch: Batch) -> _Recording:
+        def write() -> None:
+            hidden = self._hidden(role, batch, LAST_STEP)
+            tape.run(_write, answer, HEADS[role], hidden, self.networks[role].head)
+
+        answer = _room_for_answer(role, batch)
+        own = copy.copy(self._tape)  # calls of its own, on the buffers that all of them share
+        own.record(write)
+        return _Recording([x.numpy() for x in batch], answer.numpy()[:, 0], own.replay)
+
+    def _from_graph(self, role: str, batch: Batch) -> np.ndarray:
         """One graph serves fewer episodes too: the rows left over are computed and ignored."""
-        count, device = len(batch.lengths), self.runtime.device
-        if self._graph is None or len(self._graph[0].lengths) < count:
-            own = self._moved(batch)
-            with self.runtime.active():
-                self._graph = own, graph.capture(lambda: self.answer(own, LAST_STEP), device)
-        fixed, replay = self._graph
-        for target, field in zip(fixed, batch, strict=True):
-            target[:count].copy_(field)
+        count = len(batch.lengths)
+        if role not in self._graphs or len(self._graphs[role].answer) < count:
+            self._graphs[role] = self._capture(role, self._moved(batch))
+        fixed, answer, replay = self._graphs[role]
+        for name in ("returns_to_go", "observations", "actions", "first_steps"):
+            getattr(fixed, name)[:count].copy_(getattr(batch, name))
         replay()
-        return fixed
+        return answer[:count, 0].cpu().numpy()
+
+    def _capture(self, role: str, batch: Batch) -> _Graph:
+        def write() -> None:
+            answer.copy_(self.answer(role, batch, LAST_STEP))
+
+        answer = _room_for_answer(role, batch)
+        with self.runtime.active():
+            return _Graph(batch, answer, graph.capture(write, self.runtime.device))
 
 
-def _fields(recent: tuple[np.ndarray, ...], first_step: int) -> list[np.ndarray]:
-    """Those of a `Batch` with no padding, in memory of their own."""
+def unpadded_batch(recent: tuple[np.ndarray, ...], first_steps: int | np.ndarray) -> Batch:
+    """From whole windows' `columns`, in memory of its own."""
     count, steps = shape = recent[0].shape
-    counts = (np.full(count, x, np.int32) for x in (first_step, steps))
-    return [*(field.copy() for field in recent), np.zeros(shape, np.float32), *counts]
+    counts = (np.full(count, x, np.int32) for x in (first_steps, steps))
+    fields = *(field.copy() for field in recent), np.zeros(shape, np.float32), *counts
+    return Batch(*map(torch.from_numpy, fields))
 
 
-def _write(
-    out: Tensor, steps: slice | Tensor, function: Callable[..., Tensor], hidden: Tensor, head: Head
-) -> None:
-    out[:, steps] = function(hidden, head)
+def _room_for_answer(role: str, batch: Batch) -> Tensor:
+    return (batch.actions if role == "policy" else batch.rewards)[:, LAST_STEP].clone()
+
+
+def _write(out: Tensor, function: Callable[..., Tensor], hidden: Tensor, head: Head) -> None:
+    out.copy_(function(hidden, head))

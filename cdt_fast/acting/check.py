@@ -10,6 +10,7 @@ from cdt_fast.method.declaration import acting_networks
 from cdt_fast.method.learner import Learner
 
 EPISODES = 16
+ANSWERS = {"policy": "actions", "reward": "rewards"}
 
 
 def check_acting(engine: Engine) -> None:
@@ -23,9 +24,9 @@ def check_acting(engine: Engine) -> None:
     for count, steps in ((EPISODES, 1), (EPISODES, size.context), (EPISODES - 1, size.context)):
         window = rng.standard_normal((count, size.context, row), np.float32)
         first_step = int(rng.integers(size.time_steps))
-        answers = (actor(window, steps, first_step) for actor in actors)
-        for name, got, wanted in zip(("actions", "rewards"), *answers, strict=True):
+        for role in networks:
+            got, wanted = (actor(role, window, steps, first_step) for actor in actors)
             # Both are scaled to about 1, though a few of them may happen to lie near 0.
             error = np.sqrt(np.mean(np.square(got - wanted)) / max(np.mean(np.square(wanted)), 1))
             if not error <= tolerance(size, runtime.precision):
-                fail("acting", f"its {name} are off by {error:.1e} from the reference")
+                fail("acting", f"its {ANSWERS[role]} are off by {error:.1e} from the reference")

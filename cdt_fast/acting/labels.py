@@ -1,4 +1,4 @@
-"""An observation as callers hold it: an array, or parts that go by their labels."""
+"""An observation or an action as callers hold it: an array, or parts that go by their labels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +9,17 @@ from cdt_fast.envs.fields import Fields, flatten, leaves
 from cdt_fast.errors import InputError
 
 
-def observation_array(observation: Any, fields: Fields) -> np.ndarray:
+def vectors(value: Any, fields: Fields, called: str) -> np.ndarray:
     """Float32, in the order of `fields`."""
-    if fields and (parts := _labelled_parts(observation, fields)) is not None:
-        observation = flatten({name: _unmasked(x) for name, x in parts.items()}, fields)
-    return numbers(observation, "the observation", np.float32)
+    if fields and (parts := _labelled_parts(value, fields, called)) is not None:
+        value = flatten({name: _unmasked(x) for name, x in parts.items()}, fields, called=called)
+    return numbers(value, called, np.float32)
+
+
+def check_finite(array: np.ndarray, called: str) -> None:
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise InputError(f"{called}{place} is {array[tuple(place)]}, not a finite number.")
 
 
 def numbers(value: Any, called: str, dtype: type) -> np.ndarray:
@@ -29,23 +35,21 @@ def _unmasked(value: Any) -> Any:
     return value.astype(np.float64).filled(np.nan) if is_masked else value
 
 
-def _labelled_parts(observation: Any, fields: Fields) -> dict[str, Any] | None:
+def _labelled_parts(value: Any, fields: Fields, called: str) -> dict[str, Any] | None:
     """None if it has no labels. Goes by what an object offers, so no table library is imported."""
-    if isinstance(observation, Mapping):
-        return dict(leaves(observation))
-    if isinstance(observation, np.ndarray | np.void):
-        labels = observation.dtype.names or ()
-    elif isinstance(
-        observation, tuple
-    ):  # Python bends a named tuple's names, so they may all differ
-        parts: dict[str, Any] = getattr(observation, "_asdict", dict)()
+    if isinstance(value, Mapping):
+        return dict(leaves(value))
+    if isinstance(value, np.ndarray | np.void):
+        labels = value.dtype.names or ()
+    elif isinstance(value, tuple):  # Python bends a named tuple's names, so they may all differ
+        parts: dict[str, Any] = getattr(value, "_asdict", dict)()
         return parts if parts.keys() & dict(fields).keys() else None
-    elif hasattr(observation, "keys"):
-        labels = observation.keys()
+    elif hasattr(value, "keys"):
+        labels = value.keys()
     else:
-        labels = getattr(observation, "column_names", getattr(observation, "columns", ()))
-    parts = {str(label): observation[label] for label in labels}
+        labels = getattr(value, "column_names", getattr(value, "columns", ()))
+    parts = {str(label): value[label] for label in labels}
     if len(parts) < len(labels):
-        raise InputError(f"the observation has a label twice: {', '.join(map(str, labels))}.")
+        raise InputError(f"{called} has a label twice: {', '.join(map(str, labels))}.")
     merely_counted = list(labels) == list(range(len(labels)))
     return None if merely_counted and not parts.keys() & dict(fields).keys() else parts

@@ -14,15 +14,17 @@ from numpy.typing import ArrayLike
 
 from cdt_fast.acting import step
 from cdt_fast.acting.actor import Actor
-from cdt_fast.acting.labels import numbers, observation_array
+from cdt_fast.acting.labels import check_finite, numbers, vectors
 from cdt_fast.acting.policy_file import PolicyFile, load_policy_file
-from cdt_fast.config import within_limits
+from cdt_fast.config import Source, within_limits
 from cdt_fast.engine.runtime import Runtime, choose_runtime
+from cdt_fast.envs.fields import column_names
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import reward_sources
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Vectors = ArrayLike | Mapping[str, Any]
 
 
 class _Episodes(NamedTuple):
@@ -32,6 +34,7 @@ class _Episodes(NamedTuple):
     state: step.State | None = None  # until the first action
     single: bool = True
     awaits_reward: bool = False
+    observations: np.ndarray | None = None  # the last, [N, O]
 
 
 def _one_at_a_time(
@@ -71,6 +74,7 @@ class Policy:
         self.contents = contents
         self.observation_fields = contents.observation_fields
         self.action_fields = contents.action_fields
+        self.action_levels = contents.action_levels or ((),) * contents.size.action_dim
         self.variant, self.env = contents.variant, contents.env
         self.target_return, self.runtime = contents.target_return, runtime
         self.needs_rewards = self.reward_source == "true"
@@ -78,6 +82,9 @@ class Policy:
         self.action_dim = contents.size.action_dim
         self.lap_steps = contents.lap_steps
         self.steps_trained, self.steps_planned = contents.steps_trained, contents.steps_planned
+        self._reading_names = column_names(
+            self.observation_fields, self.observation_dim, "observation"
+        )
         self._rules = step.Rules.of(np, contents, self.reward_source)
         self._prepare()
         self.reset()
@@ -125,9 +132,13 @@ class Policy:
         self._episodes = _Episodes(within_limits("target_return", target, False, "target_return"))
 
     @_one_at_a_time
-    def act(self, observation: ArrayLike | Mapping[str, Any]) -> np.ndarray:
-        """The next action. If this raises, the episode is as it was."""
-        target, state, _, awaits_reward = self._episodes
+    def act(self, observation: _Vectors, applied: _Vectors | None = None) -> np.ndarray:
+        """The next action. If this raises, the episode is as it was.
+
+        `applied` is the action really taken on the last step, if that may not be the one given.
+        An episode's first step has no last, and ignores it.
+        """
+        target, state, _, awaits_reward, _ = self._episodes
         if awaits_reward:
             raise InputError(
                 f"this {self.variant} policy needs policy.observe(reward) after each action. "
@@ -137,14 +148,18 @@ class Policy:
         if state is None:
             count, row = len(observations), 1 + self.observation_dim + self.action_dim
             window = np.zeros((count, self._rules.context, row), np.float32)
-            state = step.State(0, np.zeros(count), np.zeros(count), window)
+            state = step.State(0, np.zeros(count), np.zeros(count), np.zeros(count), window)
+        elif applied is not None:
+            taken = self._checked_actions(applied, len(observations))
+            if step.overrides(np, self._rules, state, taken):
+                state = step.amend(np, self._rules, self._actor, state, taken)
         actions, after = step.act(np, self._rules, self._actor, state, observations, target)
         if not (np.isfinite(actions).all() and np.isfinite(after.earned).all()):
             raise InputError(
                 f"at step {state.step}, the observation or the target return is so far from the "
                 "training data that the networks overflow."
             )
-        self._episodes = _Episodes(target, after, single, self.needs_rewards)
+        self._episodes = _Episodes(target, after, single, self.needs_rewards, observations.copy())
         return actions[0] if single else actions
 
     @_one_at_a_time
@@ -165,7 +180,7 @@ class Policy:
     def keep(self, episodes: ArrayLike) -> None:
         """Go on with only the episodes where this boolean mask [N] is set."""
         now, state, mask = self._episodes, self._episodes.state, np.asarray(episodes)
-        if state is None:
+        if state is None or now.observations is None:
             raise InputError("policy.keep(mask) must come after policy.act: no episode has begun.")
         if mask.dtype != bool or mask.shape != state.earned.shape:
             raise InputError(
@@ -173,7 +188,10 @@ class Policy:
                 f"under way, not {mask.dtype} of shape {mask.shape}."
             )
         state = step.State(state.step, *(part[mask] for part in state[1:]))
-        self._episodes = now._replace(state=state, single=now.single and bool(mask.all()))
+        single = now.single and bool(mask.all())
+        self._episodes = now._replace(
+            state=state, single=single, observations=now.observations[mask]
+        )
 
     @property
     def estimated_return(self) -> float | np.ndarray | None:
@@ -184,9 +202,38 @@ class Policy:
         earned = np.zeros(1) if now.state is None else now.state.earned
         return float(earned[0]) if now.single else earned.copy()
 
+    @property
+    def unfamiliar(self) -> list[str] | list[list[str]]:
+        """The names of the last observation's readings that lie far outside the training data.
+
+        For episodes side by side, a list for each.
+        """
+        now = self._episodes
+        if now.observations is None:
+            return []
+        names = np.array(self._reading_names, object)
+        found = [names[far].tolist() for far in step.unfamiliar(self._rules, now.observations)]
+        return found[0] if now.single else found
+
+    def estimate_rewards(self, source: Source, **layout: Any) -> np.ndarray:
+        """The reward model's estimate for each logged step, in the data's order and units.
+
+        It takes a dataset, or what `load_dataset` does. The episode under way is left alone.
+        """
+        from cdt_fast.acting.logged import shadow_rewards
+        from cdt_fast.acting.matching import matched
+        from cdt_fast.data.sources import load_dataset
+
+        if "reward" not in self.contents.networks:
+            raise InputError(f"a {self.variant} policy has no reward model to estimate rewards.")
+        data = matched(self.contents, load_dataset(source, **layout))
+        episodes = np.arange(len(data.episode_starts) - 1)
+        return shadow_rewards(self.contents, data, self.runtime, episodes)
+
     def _checked(self, observation: Any) -> tuple[np.ndarray, bool]:
         """[N, O], and whether it came as [O]."""
-        array, width = observation_array(observation, self.observation_fields), self.observation_dim
+        array = vectors(observation, self.observation_fields, "the observation")
+        width = self.observation_dim
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise InputError(f"the observation has shape {array.shape}; expected ({width},).")
         rows = array.reshape(-1, width)
@@ -196,10 +243,18 @@ class Policy:
                 f"got {len(rows)} observation(s) for {len(state.earned)} episode(s) under way. "
                 "Call policy.reset() to begin again."
             )
-        if not np.isfinite(rows).all():
-            place = np.argwhere(~np.isfinite(array))[0].tolist()
-            raise InputError(f"observation{place} is {array[tuple(place)]}, not a finite number.")
+        check_finite(array, "observation")
         return rows, array.ndim == 1
+
+    def _checked_actions(self, applied: Any, count: int) -> np.ndarray:
+        """[N, A]. An axis of length 1 may be left out."""
+        array = np.atleast_1d(vectors(applied, self.action_fields, "the applied action"))
+        shape = count, self.action_dim
+        if array.shape != shape and not (1 in shape and array.shape == (max(shape),)):
+            expected = shape[1:] if self._episodes.single else shape
+            raise InputError(f"the applied action has shape {array.shape}; expected {expected}.")
+        check_finite(array, "applied")
+        return array.reshape(shape)
 
 
 def _reward_source(contents: PolicyFile, asked: str | None) -> str:

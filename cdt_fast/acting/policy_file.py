@@ -1,16 +1,19 @@
 """policy.safetensors: all that acting needs."""
 
 import dataclasses
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cdt_fast.acting.tensor_file import check_shapes, check_sum, load_tensors, save_tensors
 from cdt_fast.config import VARIANT_NAME, within_limits
+from cdt_fast.data.levels import MOST_LEVELS, Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.envs.fields import Fields
 from cdt_fast.errors import InputError
@@ -21,8 +24,13 @@ from cdt_fast.method.variants import VARIANTS
 NAME = "policy.safetensors"
 VERSION = 2
 COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
-OPTIONAL = ("observation_fields", "action_fields", "reference_returns", *COUNTS)
+OPTIONAL = (
+    *("observation_fields", "action_fields", "reference_returns", *COUNTS),
+    *("action_levels", "observation_ranges"),
+)
 MAX_TIME_STEPS = 4_096
+FAMILIAR_MARGIN = 0.25  # of a reading's range in training, on either side
+FAMILIAR_DEVIATIONS = 8  # for a file that has no ranges
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class PolicyFile:
     longest_episode: int = 0  # this and the rest are 0 in files that did not record them
     steps_trained: int = 0
     steps_planned: int = 0
+    action_levels: Levels = ()  # this and the next are empty in files that did not record them
+    observation_ranges: tuple[tuple[float, ...], ...] = ()  # each reading's least and greatest
 
     @property
     def takes_target(self) -> bool:
@@ -69,6 +79,19 @@ class PolicyFile:
             longest = round(min(scale / max(abs(mean), 1e-30), 2**31))
         return max(longest, self.size.time_steps)
 
+    def familiar_bounds(self) -> np.ndarray:
+        """[2, O] float32: a reading outside these lies far outside the training data."""
+        mean, std = self.scaling.observation_mean, self.scaling.observation_std
+        margin = 8 * np.spacing(np.abs(mean)).astype(float)  # a constant may wobble by rounding
+        if self.observation_ranges:
+            low, high = np.transpose(self.observation_ranges)
+            margin += FAMILIAR_MARGIN * (high - low)
+        else:
+            low = high = mean
+            margin += FAMILIAR_DEVIATIONS * std.astype(float)
+        largest = np.finfo(np.float32).max
+        return np.clip([low - margin, high + margin], -largest, largest).astype(np.float32)
+
     def training_note(self) -> str:
         """Empty if its run went to the end."""
         if self.steps_trained >= self.steps_planned:
@@ -89,7 +112,8 @@ def save_policy_file(path: Path, contents: PolicyFile) -> None:
         "architecture": dataclasses.asdict(contents.size),
         **{name: getattr(contents, name) for name in OPTIONAL},
     }
-    version = 1 if contents.has_clock else VERSION  # the oldest whose readers would act rightly
+    # The oldest whose readers would act rightly.
+    version = 1 if contents.has_clock and not any(contents.action_levels) else VERSION
     save_tensors(path, "policy", version, contents.weights | scaling, header)
 
 
@@ -147,4 +171,17 @@ def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any
     if header.get("reference_returns"):
         low, high = map(float, header["reference_returns"])
         facts["reference_returns"] = low, high
-    return facts
+    levels = facts["action_levels"] = _rising(header, "action_levels", size.action_dim)
+    ranges = _rising(header, "observation_ranges", size.observation_dim)
+    if any(len(x) > MOST_LEVELS for x in levels) or any(len(x) != 2 for x in ranges):
+        raise ValueError("a list of levels or a range has the wrong length")
+    return facts | {"observation_ranges": ranges}
+
+
+def _rising(header: dict[str, Any], name: str, count: int) -> tuple[tuple[float, ...], ...]:
+    """That many lists of rising numbers, or none."""
+    rows = tuple(tuple(map(float, row)) for row in header.get(name, ()))
+    is_sound = all(all(map(math.isfinite, row)) and list(row) == sorted(row) for row in rows)
+    if not is_sound or len(rows) not in (0, count):
+        raise ValueError(f"{name} must have rising numbers for each of {count} columns")
+    return rows

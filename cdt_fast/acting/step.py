@@ -2,41 +2,73 @@
 
 `Policy` runs this on NumPy arrays and the ONNX export traces it on tensors, so it keeps to what
 both libraries spell alike, and takes the library as `xp`.
+
+The window holds what a log of the same steps would: each action as it was given or applied, scaled
+as the sampler scales it.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cdt_fast.acting.policy_file import PolicyFile
 
 Array = Any
-# A window, how many of its last rows are real, and the time of the first of those, give the scaled
-# actions [N, A] and rewards [N] of the last.
-Networks = Callable[[Array, Any, Any], tuple[Array, Array]]
+# A network's role, a window, how many of its last rows are real, and the time of the first of
+# those, give the last one's scaled actions [N, A] or rewards [N].
+Networks = Callable[[str, Array, Any, Any], Array]
+
+
+class Levels(NamedTuple):
+    """For the actuators that have a few, in the user's units."""
+
+    wanted: Array  # [A] bool
+    borders: Array  # [A, L - 1], halfway between neighbours
+    values: Array  # [A * L]; an actuator with fewer than L repeats its last
+    firsts: Array  # [A], where each actuator's values begin
+
+    @classmethod
+    def of(cls, xp: Any, levels: tuple[tuple[float, ...], ...]) -> "Levels":
+        most = max(2, *map(len, levels))
+        table = np.array([np.pad(x or (0,), (0, most), "edge")[:most] for x in levels], np.float32)
+        borders = table[:, :-1] / 2 + table[:, 1:] / 2
+        arrays = [bool(x) for x in levels], borders, table.ravel(), np.arange(len(table)) * most
+        return cls(*map(xp.asarray, arrays))
 
 
 class Rules(NamedTuple):
     context: int
     lap_steps: int | None
-    adds_estimates: bool
+    reward_source: str
+    levels: Levels | None
     return_factor: Array
     observation_shift: Array
     observation_factor: Array
+    familiar_low: Array
+    familiar_high: Array
     action_middle: Array
     action_reach: Array
+    action_factor: Array
     action_low: Array
     action_high: Array
+    scaled_low: Array
+    scaled_high: Array
     reward_mean: Array
     reward_std: Array
 
     @classmethod
     def of(cls, xp: Any, contents: PolicyFile, reward_source: str) -> "Rules":
-        scaling = contents.scaling
-        (_, return_factor), observations, _, rewards = scaling.affine()
-        actions = *scaling.action_span(), scaling.action_low, scaling.action_high
-        arrays = return_factor, *observations, *actions, rewards[0], scaling.reward_std
-        adds = reward_source in ("model", "mean")  # with no model, the scaled estimate is 0
-        return cls(contents.window_steps, contents.lap_steps, adds, *map(xp.asarray, arrays))
+        scaling, one = contents.scaling, np.ones(contents.size.action_dim, np.float32)
+        (_, return_factor), observations, (_, action_factor), _ = scaling.affine()
+        arrays = (
+            *(return_factor, *observations, *contents.familiar_bounds()),
+            *(*scaling.action_span(), action_factor, scaling.action_low, scaling.action_high),
+            *(-one, one, scaling.reward_mean, scaling.reward_std),
+        )
+        levels = Levels.of(xp, contents.action_levels) if any(contents.action_levels) else None
+        counts = contents.window_steps, contents.lap_steps
+        return cls(*counts, reward_source, levels, *map(xp.asarray, arrays))
 
 
 class State(NamedTuple):
@@ -44,6 +76,7 @@ class State(NamedTuple):
 
     step: Any
     earned: Array  # [N] float64, according to the reward source
+    earlier: Array  # [N] float64, the part of that from before the last step
     banked: Array  # [N] float64, the part of that from before this lap
     window: Array  # [N, K, 1 + O + A]: scaled returns-to-go, observations and actions, newest last
 
@@ -52,40 +85,91 @@ def act(
     xp: Any, rules: Rules, networks: Networks, state: State, observations: Array, target: Any
 ) -> tuple[Array, State]:
     """[N, O] -> actions [N, A], both in the user's units, and the next state."""
-    step, earned, banked, window = state
-    time, motors = _time(rules, step), len(rules.action_low)
+    step, earned, _, banked, window = state
+    time, motors = time_at(rules, step), len(rules.action_low)
     banked = xp.where(time == 0, earned, banked)
-    to_go = (target - (earned - banked)) * rules.return_factor
     row = (
-        xp.asarray(to_go, dtype=xp.float32)[:, None],
+        returns_to_go(xp, rules, target, earned - banked)[:, None],
         (observations - rules.observation_shift) * rules.observation_factor,
         window[:, -1, -motors:],  # a placeholder: the policy cannot see its own action
     )
     # Each window is computed afresh: cached keys would be stale once it starts to slide.
     window = xp.concatenate([window[:, 1:], xp.concatenate(row, 1)[:, None]], 1)
-    first_step = _excess(time + 1, rules.context)
+    span = span_at(rules, time)
 
-    actions, rewards = networks(window, time + 1 - first_step, first_step)
+    actions = user_actions(xp, rules, networks("policy", window, *span))
 
-    window[:, -1, -motors:] = actions
-    if rules.adds_estimates:
-        earned = earned + (rules.reward_mean + rewards * rules.reward_std)
-    actions = rules.action_middle + actions * rules.action_reach
-    actions = xp.minimum(xp.maximum(actions, rules.action_low), rules.action_high)
-    return actions, State(step + 1, earned, banked, window)
+    window[:, -1, -motors:] = scaled_actions(xp, rules, actions)
+    now = _after_reward(rules, networks, earned, window, span)
+    return actions, State(step + 1, now, earned, banked, window)
 
 
-def _time(rules: Rules, step: Any) -> Any:
+def overrides(xp: Any, rules: Rules, state: State, applied: Array) -> Any:
+    """Whether `amend` is called for."""
+    differs = scaled_actions(xp, rules, applied) != state.window[:, -1, -applied.shape[1] :]
+    return differs.any() & (state.step > 0)
+
+
+def amend(xp: Any, rules: Rules, networks: Networks, state: State, applied: Array) -> State:
+    """The state, had the last actions been these [N, A]."""
+    window = state.window * 1  # a copy, in both libraries
+    window[:, -1, -applied.shape[1] :] = scaled_actions(xp, rules, applied)
+    if rules.reward_source != "model":
+        return state._replace(window=window)
+    span = span_at(rules, time_at(rules, _excess(state.step, 1)))
+    earned = _after_reward(rules, networks, state.earlier, window, span)
+    return state._replace(earned=earned, window=window)
+
+
+def unfamiliar(rules: Rules, observations: Array) -> Array:
+    """[N, O] bool."""
+    return (observations < rules.familiar_low) | (observations > rules.familiar_high)
+
+
+def returns_to_go(xp: Any, rules: Rules, target: Any, earned_in_lap: Array) -> Array:
+    return xp.asarray((target - earned_in_lap) * rules.return_factor, dtype=xp.float32)
+
+
+def user_actions(xp: Any, rules: Rules, proposed: Array) -> Array:
+    """From the policy network's, to the nearest that each actuator takes."""
+    actions = rules.action_middle + proposed * rules.action_reach
+    if (levels := rules.levels) is not None:
+        nearest = levels.values[levels.firsts + (actions[..., None] > levels.borders).sum(-1)]
+        actions = xp.where(levels.wanted & (actions == actions), nearest, actions)  # NaN stays
+    return xp.minimum(xp.maximum(actions, rules.action_low), rules.action_high)
+
+
+def scaled_actions(xp: Any, rules: Rules, actions: Array) -> Array:
+    scaled = (actions - rules.action_middle) * rules.action_factor
+    return xp.minimum(xp.maximum(scaled, rules.scaled_low), rules.scaled_high)
+
+
+def time_at(rules: Rules, step: Any) -> Any:
     """In its lap. With no laps it stops once the window is full, so it stays small for ever."""
     if rules.lap_steps is None:
         return step - _excess(step, rules.context - 1)
     return step % rules.lap_steps
 
 
-def _excess(count: Any, limit: int) -> Any:
-    return (count - limit) * (count > limit)
+def span_at(rules: Rules, time: Any) -> tuple[Any, Any]:
+    """How many steps the window has, and the time of the first."""
+    first_step = _excess(time + 1, rules.context)
+    return time + 1 - first_step, first_step
 
 
 def columns(window: Array, motors: int) -> tuple[Array, Array, Array]:
     """Its returns-to-go, observations and actions."""
     return window[..., 0], window[..., 1:-motors], window[..., -motors:]
+
+
+def _after_reward(
+    rules: Rules, networks: Networks, earned: Array, window: Array, span: tuple[Any, Any]
+) -> Array:
+    """With the reward for the window's last step, if that needs no word from outside."""
+    if rules.reward_source == "model":
+        return earned + (rules.reward_mean + networks("reward", window, *span) * rules.reward_std)
+    return earned + rules.reward_mean if rules.reward_source == "mean" else earned
+
+
+def _excess(count: Any, limit: int) -> Any:
+    return (count - limit) * (count > limit)

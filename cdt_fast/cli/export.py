@@ -41,4 +41,9 @@ def run(options: Options) -> None:
         inputs.append('"last_reward": np.float32([reward])')
     lines.append(f"inputs = {{{', '.join(inputs)}}}")
     lines.append('action, state = session.run(["action", "next_state"], inputs)')
+    sensors, motors = contents.size.observation_dim, contents.size.action_dim
+    lines += [
+        f"unfamiliar = state[-{sensors + motors}:-{motors}] > 0  # for each reading",
+        f"state[-{motors}:] = action  # or the action that was really applied",
+    ]
     print("\n".join(f"    {line}" for line in lines))

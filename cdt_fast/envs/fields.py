@@ -24,22 +24,27 @@ def _by_key(item: tuple[Any, Any]) -> str:
     return str(item[0])
 
 
-def flatten(observation: Any, fields: Fields, batch: tuple[int, ...] | None = None) -> np.ndarray:
+def flatten(
+    observation: Any,
+    fields: Fields,
+    batch: tuple[int, ...] | None = None,
+    called: str = "the observation",
+) -> np.ndarray:
     """[O] or [N, O], float32. Without `batch`, the first part's shape tells which."""
     parts, columns = dict(leaves(observation)), []
     for name, width in fields:
         if name not in parts:
             needed = ", ".join(name for name, _ in fields)
-            raise InputError(f"the observation has no {name!r}. It needs: {needed}.")
+            raise InputError(f"{called} has no {name!r}. It needs: {needed}.")
         try:
             part = np.asarray(parts[name], np.float32)
         except (TypeError, ValueError) as error:
-            raise InputError(f"the observation's {name!r} must be numbers: {error}") from error
+            raise InputError(f"{called}'s {name!r} must be numbers: {error}") from error
         if batch is None:
             batch = part.shape[:-1] if part.shape[-1:] == (width,) else part.shape[: width == 1]
         if part.shape != (*batch, width) and (width, part.shape) != (1, batch):
             raise InputError(
-                f"the observation's {name!r} has shape {part.shape}; expected {(*batch, width)}."
+                f"{called}'s {name!r} has shape {part.shape}; expected {(*batch, width)}."
             )
         columns.append(part.reshape(*batch, width))
     return np.concatenate(columns, -1)

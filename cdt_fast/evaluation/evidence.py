@@ -1,20 +1,16 @@
 """What held-out episodes say about a policy and its reward model, with no simulator."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from cdt_fast.acting.actor import Actor
+from cdt_fast.acting.logged import logged_windows, scaled_rows
 from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.engine.runtime import Runtime
-from cdt_fast.ops.interface import Batch
-
-TOKENS_A_BATCH = 4_096
 
 
 @dataclass(frozen=True)
@@ -22,13 +18,6 @@ class Evidence:
     metrics: dict[str, float]
     returns: np.ndarray  # [held-out episodes]
     estimates: dict[str, np.ndarray]  # of those returns, by who made them
-
-
-class Windows(NamedTuple):
-    batch: Batch
-    owners: np.ndarray  # [B], indices into the episodes that were asked for
-    rows: np.ndarray  # [B, K], of the data
-    real: np.ndarray  # [B, K]; the rest is padding
 
 
 def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Evidence:
@@ -50,7 +39,7 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
         actions, rewards = actor.predict(batch)
         logged, earned = batch.actions.numpy(), data.rewards[rows].astype(np.float64)
         begins = (rows == starts[episodes[owners], None])[..., None]
-        previous = np.where(begins, mean_action, _scaled(data, scaling, "actions", rows - 1))
+        previous = np.where(begins, mean_action, scaled_rows(data, scaling, "actions", rows - 1))
         rewards = scaling.user_rewards(rewards.astype(np.float64))
         errors = [np.square(x - logged).sum(-1) for x in (actions, mean_action, previous)]
         errors += [np.square(x - earned) for x in (rewards, mean_reward)]
@@ -91,35 +80,6 @@ def describe_evidence(metrics: dict[str, Any]) -> str:
             "(mean reward {heldout_reward_error_of_mean:.3g})"
         )
     return text.format(**metrics)
-
-
-def logged_windows(
-    contents: PolicyFile, data: Dataset, episodes: np.ndarray, most_steps: int | None = None
-) -> Iterator[Windows]:
-    """Windows laid end to end over these episodes: all, or a fixed sample of about `most_steps`."""
-    starts, context = np.asarray(data.episode_starts), contents.size.context
-    lengths = starts[episodes + 1] - starts[episodes]
-    counts = -(-lengths // context)
-    ends, chosen = np.cumsum(counts), np.arange(counts.sum())
-    if most_steps is not None and most_steps < lengths.sum():
-        count = -(-len(chosen) * most_steps // lengths.sum())
-        chosen = np.sort(np.random.default_rng(0).choice(len(chosen), count, replace=False))
-    size = max(TOKENS_A_BATCH // (3 * context), 1)
-    for part in np.split(chosen, range(size, len(chosen), size)):
-        owners = np.searchsorted(ends, part, "right")
-        first_steps = (part - (ends - counts)[owners]) * context
-        steps = first_steps[:, None] + np.arange(context)
-        last = lengths[owners, None] - 1
-        rows, real = starts[episodes[owners], None] + np.minimum(steps, last), steps <= last
-        fields = [_scaled(data, contents.scaling, name, rows) for name in STEP_ARRAYS]
-        fields += [x.astype(np.int32) for x in (first_steps, real.sum(1))]
-        yield Windows(Batch(*map(torch.from_numpy, fields)), owners, rows, real)
-
-
-def _scaled(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
-    shift, factor = scaling.affine()[STEP_ARRAYS.index(name)]
-    scaled = (np.asarray(getattr(data, name))[rows] - shift) * factor
-    return scaled.clip(-1, 1) if name == "actions" else scaled
 
 
 def _training_means(

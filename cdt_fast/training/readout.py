@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from cdt_fast.acting.actor import Actor
+from cdt_fast.acting.logged import logged_windows
 from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.config import Settings
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import Runtime
-from cdt_fast.evaluation.evidence import logged_windows
 from cdt_fast.method.variants import RewardFit
 
 TUNING_BATCH, TUNING_RATE = 16, 3e-3

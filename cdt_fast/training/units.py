@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cdt_fast.acting.policy_file import MAX_TIME_STEPS
+from cdt_fast.data.levels import Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import column_names
@@ -58,6 +59,23 @@ def fit_units(data: Dataset, task: Task | None) -> Units:
         np.array([return_scale], np.float32),
     )
     return Units(scaling, time_steps, target, origin, threshold, clipped)
+
+
+def fit_levels(data: Dataset, task: Task | None, scaling: Scaling) -> Levels:
+    """The levels that a policy keeps to, within its actions' bounds.
+
+    A task's bounds cannot say that an actuator has levels, so they do not overrule the log: its
+    levels are sure to be valid, and what lies between them is not. The paper's tasks have none.
+    """
+    if task is not None and task.target_return is not None:
+        return ()
+    columns = zip(data.action_levels, scaling.action_low, scaling.action_high, strict=True)
+    return tuple(tuple(np.unique(np.clip(x, low, high)).tolist()) for x, low, high in columns)
+
+
+def observation_ranges(data: Dataset) -> tuple[tuple[float, ...], ...]:
+    low, high = (data.statistic("observations", x).tolist() for x in ("min", "max"))
+    return tuple(zip(low, high, strict=True))
 
 
 def fragments(data: Dataset) -> np.ndarray:

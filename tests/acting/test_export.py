@@ -19,6 +19,7 @@ def exported(tmp_path):
         arrays = episodes([9, 7, 8])  # fewer rows of time steps than the episode played has
         arrays["observations"] = arrays["observations"] * [1, 50, 0, 0.01, 1] + [0, 300, 2, 0, -9]
         arrays["actions"] = arrays["actions"] * [2, 0.1, 1] + [5, 0, -1]
+        arrays["actions"][:, 1] = np.arange(24) % 3
         trainer = tiny_trainer(arrays, **flags)
         shake(trainer.engine.learner)
         export_onnx(trainer.policy().contents, tmp_path / "policy.onnx")
@@ -42,12 +43,22 @@ def test_the_onnx_file_acts_like_the_policy(flags, exported):
     state, reward = np.zeros(session.get_inputs()[1].shape), np.nan  # no reward before the start
     target = {} if policy.target_return is None else {"target_return": np.float32([12.5])}
     policy.reset(12.5 if target else None)
-    for observation, next_reward in zip(arrays["observations"], arrays["rewards"], strict=True):
+    observations, overrides = arrays["observations"].copy(), 2 * arrays["actions"] - [5, 1, -1]
+    observations[[3, 3, 11], [0, 2, 3]] += [-9, 0.01, 0.1]
+    names, noticed = np.array([f"observation[{i}]" for i in range(5)]), 0
+    for t, observation in enumerate(observations):
+        applied = None
+        if t % 3 == 0:  # which includes the first step of each lap
+            state[-3:] = applied = overrides[t]
         inputs = {"observation": np.float32(observation), **target}
         inputs |= {"last_reward": np.float32([reward])} if policy.needs_rewards else {}
         action, state, *estimate = session.run(None, inputs | {"state": state})
-        np.testing.assert_allclose(action, policy.act(observation), atol=2e-5, rtol=0)
-        policy.observe(reward := next_reward)
+        np.testing.assert_allclose(action, policy.act(observation, applied), atol=2e-5, rtol=0)
+        assert action[1] in (0, 1, 2) and np.array_equal(state[-3:], action)
+        assert names[state[-8:-3] > 0].tolist() == policy.unfamiliar
+        noticed += len(policy.unfamiliar)
+        policy.observe(reward := arrays["rewards"][t])
+    assert noticed == 3
     expected = [] if policy.estimated_return is None else [policy.estimated_return]
     assert [x.item() for x in estimate] == pytest.approx(expected, rel=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["variant"]) == policy.variant
@@ -65,6 +76,8 @@ def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_p
         bad = np.where(np.arange(5) == column, np.float32(value), inputs["observation"])
         action, after, _ = session.run(None, inputs | {"observation": bad, "state": state})
         assert np.isnan(action).all() and np.array_equal(after, state)
+    state[-1] = np.inf
+    assert np.isnan(session.run(None, inputs | {"state": state})[0]).all()
 
 
 def test_the_lines_that_export_prints_run_without_torch(logs, tmp_path, cli):

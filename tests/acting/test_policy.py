@@ -160,6 +160,7 @@ def test_deploying_needs_only_torch_numpy_and_safetensors(run):
     [
         (lambda tensors, header: header.update(version=3), "format version 3.*Upgrade"),
         (lambda tensors, header: header.update(kind="checkpoint"), "not a cdt_fast policy"),
+        (lambda tensors, header: header.update(action_levels=[[0, 1]]), "header is damaged"),
         (lambda tensors, header: header["architecture"].update(heads=5), "header is damaged"),
         (lambda tensors, header: header["architecture"].update(layers=10**9), "header is damaged"),
         (lambda tensors, header: header["architecture"].update(time_steps=99), "embed.time"),

@@ -95,4 +95,4 @@ def test_too_many_episodes_at_once_are_refused_before_an_index_overflows():
     learner = Learner(size, settings, runtime.ops, runtime.device)
     actor = Actor(size, learner.variant.networks, learner.weights(), runtime)
     with pytest.raises(InputError, match="fewer episodes"):
-        actor.answer(Batch(*[torch.empty(9_000, 20, device="meta")] * 6), slice(None))
+        actor.answer("policy", Batch(*[torch.empty(9_000, 20, device="meta")] * 6), slice(None))

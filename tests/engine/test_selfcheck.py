@@ -122,9 +122,9 @@ def test_tf32_does_not_excuse_an_op_that_it_does_not_round(logs, monkeypatch):
 def test_acting_that_replays_stale_windows_is_caught(logs, monkeypatch):
     right, answers = Actor._from_tape, {}
 
-    def stale(self, recent, first_step):
-        answer = [x.copy() for x in right(self, recent, first_step)]
-        return [x[: len(recent[0])] for x in answers.setdefault(recent[0].shape[1], answer)]
+    def stale(self, role, recent, first_step):
+        answer = right(self, role, recent, first_step).copy()
+        return answers.setdefault((role, recent[0].shape[1]), answer)[: len(answer)]
 
     monkeypatch.setattr(Actor, "_from_tape", stale)
     with pytest.raises(TrainingError, match="in acting: its actions"):
