@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from cdt_fast.errors import CdtError
     from cdt_fast.method.declaration import Network, Variant
     from cdt_fast.method.variants import BC, CDT, DT, DTCR, DTR
+    from cdt_fast.study.report.write import report
+    from cdt_fast.study.sweep.launch import sweep
     from cdt_fast.training.listeners import Listener
     from cdt_fast.training.trainer import Trainer
 
@@ -27,6 +29,8 @@ __all__ = [
     "Trainer",
     "Variant",
     "load_dataset",
+    "report",
+    "sweep",
 ]
 
 # Imported on first use: `--help` needs no torch, and a deployed policy no trainer.
@@ -37,6 +41,8 @@ _HOMES = {
     "Trainer": "training.trainer",
     "Listener": "training.listeners",
     "load_dataset": "data.sources",
+    "report": "study.report.write",
+    "sweep": "study.sweep.launch",
     **dict.fromkeys(("Network", "Variant"), "method.declaration"),
     **dict.fromkeys(("BC", "CDT", "DT", "DTCR", "DTR"), "method.variants"),
 }

@@ -1,4 +1,3 @@
-import contextlib
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,17 +6,14 @@ from typing import Annotated
 import tyro
 
 from cdt_fast.cli.console import ConsoleReporter
-from cdt_fast.config import within_limits
-from cdt_fast.errors import InputError, TrainingError
-from cdt_fast.study.sweep.grid import Grid, SharedFlags, list_runs
+from cdt_fast.study.sweep.grid import Grid, SharedFlags
+from cdt_fast.study.sweep.vary import parse_axes
 
 
 @dataclass(frozen=True)
-class Options:
-    """Train a grid of runs into the folder --out. Repeat the command to carry on."""
+class Machines:
+    """Where the runs are done."""
 
-    grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
-    train: Annotated[SharedFlags, tyro.conf.OmitArgPrefixes]
     workers: int | None = None
     """Runs at a time on this machine. By default up to four a GPU, or else enough for all cores."""
     threads: int | None = None
@@ -30,35 +26,27 @@ class Options:
     """With --ray, start although no node has --threads CPUs yet."""
 
 
+@dataclass(frozen=True)
+class Options:
+    """Train a grid of runs into the folder --out. Repeat the command to carry on or add to it."""
+
+    vary: Annotated[
+        list[list[str]],
+        tyro.conf.UseAppendAction,
+        tyro.conf.arg(metavar="NAME=A,B ...", help_behavior_hint=""),
+    ]
+    """Crosses any of train's settings, as in --vary context=5,10,20 learning-rate=1e-4,1e-3."""
+    grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
+    machines: Annotated[Machines, tyro.conf.OmitArgPrefixes]
+    train: Annotated[SharedFlags, tyro.conf.OmitArgPrefixes]
+
+
 def run(options: Options) -> None:
-    from cdt_fast.study.sweep.arithmetic import keep_arithmetic
-    from cdt_fast.study.sweep.executor import Executor
-    from cdt_fast.study.sweep.local import LocalExecutor
-    from cdt_fast.study.sweep.run import sweep
+    from cdt_fast.study.sweep.launch import sweep
 
-    if options.train.out is None:
-        raise InputError("sweep needs --out, the folder for its runs.")
-    out, runs = Path(options.train.out).expanduser(), list_runs(options.grid, options.train)
-    asked = None if options.threads is None else within_limits("threads", options.threads)
-    shared, threads, simd = arithmetic = keep_arithmetic(out, options.train, asked)
-    with contextlib.ExitStack() as stack:
-        executor: Executor
-        if options.ray is None:
-            workers = None if options.workers is None else within_limits("workers", options.workers)
-            executor = LocalExecutor(shared, workers, threads, simd)
-        else:
-            from cdt_fast.study.sweep.cluster import connect
-
-            if options.workers is not None:
-                raise InputError("--workers is for this machine. Ray goes by its own resources.")
-            share = within_limits("gpus_per_run", options.gpus_per_run, whole=False)
-            cluster = connect(options.ray, arithmetic, share, options.wait_for_nodes)
-            executor = stack.enter_context(cluster)
-        reporter = stack.enter_context(ConsoleReporter())
-        failures = sweep(runs, shared, out, executor, reporter, options.grid.targets())
-
-    if failures:
-        causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
-        raise TrainingError(f"{len(failures)} of {len(runs)} runs failed:{causes}")
-    print(f"Done: {len(runs)} runs. For the table and the figure:\n")
-    print(f"    cdt-fast report {shlex.quote(str(out))}")
+    vary = parse_axes(word for words in options.vary for word in words)
+    with ConsoleReporter() as reporter:
+        flags = vars(options.grid) | vars(options.machines)
+        count = sweep(options.train, vary=vary, reporter=reporter, **flags)
+    print(f"Done: {count} runs. For the table and the figure:\n")
+    print(f"    cdt-fast report {shlex.quote(str(Path(options.train.out or '').expanduser()))}")

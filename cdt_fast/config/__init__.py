@@ -2,10 +2,11 @@
 
 from cdt_fast.config.layout import NONE, Layout
 from cdt_fast.config.limits import LIMITS, check_indexable, flag, within_limits
-from cdt_fast.config.run import VARIANT_NAME, RewardSource, Source, TrainConfig
+from cdt_fast.config.run import CHOICES, VARIANT_NAME, RewardSource, Source, TrainConfig
 from cdt_fast.config.settings import PRESETS, Settings, resolve_settings
 
 __all__ = [
+    "CHOICES",
     "LIMITS",
     "NONE",
     "PRESETS",

@@ -9,6 +9,7 @@ from cdt_fast.config.layout import Layout
 from cdt_fast.errors import InputError
 
 VARIANT_NAME = r"[a-z][a-z0-9_-]{0,39}"  # it goes into the names of folders
+CHOICES = ("device", "backend", "precision", "matmul", "kernels")  # how a run computes
 RewardSource = Literal["model", "true", "mean", "zero"]
 
 if typing.TYPE_CHECKING:

@@ -38,16 +38,16 @@ def check_resumable(path: Path) -> None:
         check_unused(path, f"It has no {CHECKPOINT} to resume from.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = VERSION) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: this file is damaged, or not from cdt_fast.") from error
-    if version != VERSION:
+    if version not in range(1, newest + 1):
         raise InputError(
             f"{path}: this file has format version {version}, and this release reads version "
-            f"{VERSION}. Upgrade cdt_fast."
+            f"{newest}. Upgrade cdt_fast."
         )
     return content
 

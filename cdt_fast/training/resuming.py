@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cdt_fast import _C
-from cdt_fast.config import TrainConfig, flag
+from cdt_fast.config import CHOICES, TrainConfig, flag
 from cdt_fast.engine.runtime import Runtime, choose_runtime
 from cdt_fast.errors import InputError
 from cdt_fast.ops.cpu.kernels import CpuKernels
@@ -15,7 +15,6 @@ from cdt_fast.ops.fused import FusedOps
 
 # Their defaults differ between releases or machines.
 KEPT = ("holdout", "alpha_min", "target_return", "preset")
-CHOICES = ("device", "backend", "precision", "matmul", "kernels")
 
 
 def arithmetic(runtime: Runtime) -> dict[str, Any]:

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 from cdt_fast.config import Settings
-from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder
 from cdt_fast.study.report.statistics import critical_t, estimate
 from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.manifest import Manifest
-from tests.helpers import tiny_trainer
 
 pytest.importorskip("jinja2")
 
@@ -137,14 +135,3 @@ def test_a_name_with_markup_or_a_formula_stays_text(tmp_path):
     assert cell["dataset"].startswith("'=1+1;'@a") and cell["env"] == "'-2+3"
     latex = (folder / "table.tex").read_text()
     assert r"\$\textbackslash{}frac\$ \{\{7{*}7\}\} 5\% \& \_f\_ \# g & -2+3 &" in latex
-
-
-def test_runs_made_one_by_one_share_a_table_only_if_they_are_alike(logs, tmp_path):
-    from cdt_fast.study.report.write import write_report
-
-    summaries = [tiny_trainer(logs, steps=2, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
-    (cell,) = write_report(tmp_path / "r")[0]["cells"]
-    assert cell["mean"] == pytest.approx(np.mean([x["heldout_action_error"] for x in summaries]))
-    tiny_trainer(logs, steps=3, seed=2, out=tmp_path / "r/2").fit()
-    with pytest.raises(InputError, match="2 differs from the runs before it in --steps"):
-        write_report(tmp_path / "r")

@@ -1,5 +1,6 @@
 """The figures of a report, as plain records. `report --json` prints these."""
 
+import collections
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.study.report.paper import paper_score
-from cdt_fast.study.report.results import Column, Getter, Results, Row
+from cdt_fast.study.report.results import ESTIMATE, Column, Getter, Results, Row
 from cdt_fast.study.report.statistics import BySeed, deviation, estimate, paired
 from cdt_fast.study.sweep.result import Result
 
 Record = dict[str, Any]
+HELD_OUT = ("action_error", "action_error_of_mean", "action_error_of_repeat", "reward_error")
 
 
 def analyse(results: Results) -> Record:
     finished = results.finished()
     return {
         "settings": results.settings,
+        "varied": results.varied,
         "runs": len(finished) + len(results.missing),
         "missing": results.missing,
         "runtimes": sorted({result.summary["runtime"] for result in finished}),
@@ -30,8 +33,10 @@ def analyse(results: Results) -> Record:
             for column in results.columns
             if (row, column) in results.cells
         ],
+        "measure": next((results.measure(row) for row in _scored_rows(results)), None),
         "aggregates": list(_aggregates(results)),
         "comparisons": list(_comparisons(results)),
+        "effects": list(_effects(results)),
         "controls": list(_controls(results)),
         "targets": list(_targets(results)),
     }
@@ -43,6 +48,18 @@ def _mean(values: BySeed) -> float | None:
 
 def _control(source: str, measure: str) -> Getter:
     return lambda result: result.extras.get("controls", {}).get(source, {}).get(measure)
+
+
+def _summary(name: str) -> Getter:
+    return lambda result: result.summary.get(name)
+
+
+def _estimate_end(end: int) -> Getter:
+    return lambda result: (result.summary.get("estimated_reward_interval") or (None, None))[end]
+
+
+def _labels(column: Column) -> Record:
+    return {"column": column.label, "settings": dict(column.settings)}
 
 
 def _estimate_gap(result: Result) -> float | None:
@@ -66,6 +83,7 @@ def _cell(results: Results, row: Row, column: Column) -> Record:
         "column": column.label,
         "variant": column.variant,
         "threshold": column.threshold,
+        "settings": dict(column.settings),
         "measure": measure or None,
         "mean": _mean(values),
         "std": deviation(values),
@@ -74,11 +92,19 @@ def _cell(results: Results, row: Row, column: Column) -> Record:
         "best_checkpoint_mean": mean(best),
         "with_true_reward": mean(_control("true", measure)),
         "with_mean_reward": mean(_control("mean", measure)),
-        "return_mean": mean(lambda result: result.summary.get("return_mean")),
-        "estimated_return_mean": mean(lambda result: result.summary.get("estimated_return_mean")),
+        "return_mean": mean(_summary("return_mean")),
+        "estimated_return_mean": mean(_summary("estimated_return_mean")),
         "estimate_gap_percent": mean(_estimate_gap),
-        "data_return_mean": mean(lambda result: result.summary.get("data_return_mean")),
+        "data_return_mean": mean(_summary("data_return_mean")),
         "paper": paper_score(row, column),
+        "seeds_finished": sum(map(bool, results.cells[row, column].values())),
+        "success_rate": mean(_summary("success_rate")),
+        ESTIMATE: mean(_summary(ESTIMATE)),
+        # Seeds share their held-out episodes, so more of them do not narrow this interval.
+        "estimated_reward_low": mean(_estimate_end(0)),
+        "estimated_reward_high": mean(_estimate_end(1)),
+        "logged_reward_mean": mean(_summary("logged_reward_mean")),
+        **{f"heldout_{name}": mean(_summary(f"heldout_{name}")) for name in HELD_OUT},
     }
 
 
@@ -98,7 +124,7 @@ def _aggregates(results: Results) -> Iterator[Record]:
     """Over the rows that every column has, or the columns could not be compared."""
     rows = [x for x in _scored_rows(results) if all(results.values(x, y) for y in results.columns)]
     for column in results.columns:
-        yield from _record({"column": column.label}, [results.values(row, column) for row in rows])
+        yield from _record(_labels(column), [results.values(row, column) for row in rows])
 
 
 def _comparisons(results: Results) -> Iterator[Record]:
@@ -113,14 +139,37 @@ def _comparisons(results: Results) -> Iterator[Record]:
         }
     pairs = []
     for column in results.columns:
-        baselines = [Column(name, None) for name in column.declaration.baselines]
-        for baseline in baselines:
+        names, own = column.declaration.baselines, dict(column.settings)
+        for baseline in (x for name in names for x in results.columns if x.variant == name):
+            if any(own.get(name, value) != value for name, value in baseline.settings):
+                continue
             # The paper's claim for Eq. 2, against its nearest baseline, leaves medium-replay out.
-            apart = column.declaration.constrained and baseline is baselines[-1]
+            apart = column.declaration.constrained and baseline.variant == names[-1]
             pairs += [(column, baseline, *x) for x in (groups if apart else {"all": rows}).items()]
     for first, second, on, chosen in sorted(pairs, key=lambda pair: -pair[1].rank()[0]):
-        gaps = [paired(results.values(row, first), results.values(row, second)) for row in chosen]
-        yield from _record({"first": first.label, "second": second.label, "on": on}, gaps)
+        labels: Record = {"first": first.label, "second": second.label, "on": on}
+        labels["settings"] = dict(first.settings + second.settings)
+        yield from _record(labels, _gaps(results, first, second, chosen))
+
+
+def _gaps(results: Results, first: Column, second: Column, rows: list[Row]) -> list[BySeed]:
+    return [paired(results.values(row, first), results.values(row, second)) for row in rows]
+
+
+def _effects(results: Results) -> Iterator[Record]:
+    """Each value of a setting against its lowest, with all else the same."""
+    rows = _scored_rows(results)
+    for name in results.varied:
+        alike = collections.defaultdict(list)
+        for column in results.columns:
+            rest = tuple(pair for pair in column.settings if pair[0] != name)
+            if rest != column.settings:
+                alike[column._replace(settings=rest)].append(column)
+        for base, (second, *firsts) in alike.items():
+            for first in firsts:
+                ours, theirs = (dict(x.settings)[name] for x in (first, second))
+                labels = _labels(base) | {"setting": name, "first": ours, "second": theirs}
+                yield from _record(labels, _gaps(results, first, second, rows))
 
 
 def _controls(results: Results) -> Iterator[Record]:
@@ -134,7 +183,7 @@ def _controls(results: Results) -> Iterator[Record]:
                 )
                 for row in _scored_rows(results)
             ]
-            yield from _record({"column": column.label, "source": source}, gaps)
+            yield from _record(_labels(column) | {"source": source}, gaps)
 
 
 def _miss(source: str, result: Result) -> float | None:
@@ -148,7 +197,7 @@ def _targets(results: Results) -> Iterator[Record]:
         trials = [result.extras.get("targets", {}) for result in cell.values() if result]
         for source in trials[0] if trials else ():
             misses = results.values(row, column, functools.partial(_miss, source))
-            labels: Record = {**row._asdict(), "column": column.label, "source": source}
+            labels: Record = {**row._asdict(), **_labels(column), "source": source}
             labels["asked"] = [trial["target_return"] for trial in trials[0][source]]
             earned = [[trial["return_mean"] for trial in run[source]] for run in trials]
             labels |= {"earned": np.mean(earned, 0).tolist(), "seeds": len(misses)}

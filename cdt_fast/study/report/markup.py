@@ -8,6 +8,7 @@ from typing import Any
 
 from cdt_fast.study.report.analysis import Record
 from cdt_fast.study.report.tables import Table
+from cdt_fast.study.sweep.settings import value_text
 
 LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -59,15 +60,22 @@ def latex(table: Table, provenance: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def comma_separated(records: list[Record]) -> str:
-    """A line a cell, with numbers in full."""
+def comma_separated(cells: list[Record], varied: list[str]) -> str:
+    """A line a cell, with numbers in full, and a field for each setting that differs."""
 
     def field(value: Any) -> Any:
+        if isinstance(value, tuple):
+            value = value_text(value)
         if not isinstance(value, str):
             return value
         # A spreadsheet would run it as a formula, also where it splits the line at a semicolon.
         return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", _one_line(value))
 
+    records = [
+        {name: x for name, x in cell.items() if name != "settings"}
+        | {name: cell["settings"].get(name) for name in varied}
+        for cell in cells
+    ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([records[0].keys(), *(map(field, record.values()) for record in records)])

@@ -1,25 +1,24 @@
 """What the runs in a folder came to, arranged as the cells of a table."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdt_fast.config import Settings, flag
-from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import Variant
 from cdt_fast.method.variants import VARIANTS
-from cdt_fast.runs.folder import read_json
-from cdt_fast.study.sweep import manifest
-from cdt_fast.study.sweep.grid import Run
-from cdt_fast.study.sweep.manifest import NOT_COMPARED, Manifest
-from cdt_fast.study.sweep.result import Result, finished_result, load_result
+from cdt_fast.study.report.entries import Entry, find_entries
+from cdt_fast.study.sweep.result import Result
+from cdt_fast.study.sweep.settings import Values, value_text
 
+ESTIMATE = "estimated_reward_mean"
 # What a row's cells show: the first of these that its runs have.
 MEASURES = {
     "normalized_score": "normalised score",
     "return_mean": "return",
+    ESTIMATE: "estimated reward a step",
     "heldout_action_error": "held-out action error",
     "action_error": "training action error",
 }
@@ -39,8 +38,11 @@ class Row(NamedTuple):
 
 
 class Column(NamedTuple):
+    """A method with its settings: all that a cell's runs share, but for the data."""
+
     variant: str
     threshold: float | None
+    settings: Values = ()  # those that differ in the folder
 
     @property
     def declaration(self) -> Variant:
@@ -48,7 +50,7 @@ class Column(NamedTuple):
         return VARIANTS.get(self.variant, Variant())
 
     def rank(self) -> tuple[int, str, float]:
-        """Sorts columns into the paper's order, with all others after its own."""
+        """Sorts methods into the paper's order, with all others after its own."""
         return [*VARIANTS, self.variant].index(self.variant), self.variant, -(self.threshold or 0)
 
     @property
@@ -56,30 +58,46 @@ class Column(NamedTuple):
         return self.variant.upper() + ("" if self.threshold is None else f" {self.threshold:g}")
 
 
+def value_order(value: Any) -> tuple[int, float, str]:
+    """None, then numbers by size, then text."""
+    if isinstance(value, int | float):
+        return 1, value, ""
+    return 0 if value is None else 2, 0, value_text(value)
+
+
+def settings_order(settings: Values) -> list[Any]:
+    return [(name, value_order(value)) for name, value in settings]
+
+
 Getter = Callable[[Result], float | None]
 
 
 @dataclass(frozen=True)
 class Results:
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # those that all runs share
+    varied: list[str]
     cells: dict[tuple[Row, Column], dict[int, Result | None]]  # by seed; None is a missing run
     missing: list[str]
 
-    @property
+    @functools.cached_property
     def rows(self) -> list[Row]:
         return list(dict.fromkeys(row for row, _ in self.cells))
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[Column]:
-        return sorted({column for _, column in self.cells}, key=Column.rank)
+        columns = {column for _, column in self.cells}
+        return sorted(columns, key=lambda x: (x.rank(), settings_order(x.settings)))
 
     def finished(self, row: Row | None = None) -> list[Result]:
         cells = (cell for (own, _), cell in self.cells.items() if row in (None, own))
         return [result for cell in cells for result in cell.values() if result]
 
+    @functools.cached_property
+    def _measures(self) -> dict[Row, str | None]:
+        return {x: first_measure([y.summary for y in self.finished(x)]) for x in self.rows}
+
     def measure(self, row: Row) -> str | None:
-        summaries = [result.summary for result in self.finished(row)]
-        return next((x for x in MEASURES if any(s.get(x) is not None for s in summaries)), None)
+        return self._measures[row]
 
     def values(self, row: Row, column: Column, get: Getter | None = None) -> dict[int, float]:
         """By seed. By default the row's measure, at the last evaluation."""
@@ -89,58 +107,26 @@ class Results:
         return {seed: value for seed, value in found.items() if isinstance(value, int | float)}
 
 
+def first_measure(lines: list[dict[str, Any]]) -> str | None:
+    return next((x for x in MEASURES if any(line.get(x) is not None for line in lines)), None)
+
+
 def load_results(folder: Path) -> Results:
-    """A sweep's folder, or any other whose subfolders are runs with the same settings."""
-    if (folder / manifest.NAME).is_file():
-        plan = Manifest.load(folder)
-        settings, paths = plan.settings, {run: folder / run.name for run in plan.runs}
-        found = [finished_result(path) for path in paths.values()]
-    else:
-        settings, paths = _loose_runs(folder)
-        found = [load_result(x) if (x / "summary.json").is_file() else None for x in paths.values()]
-    results = Results(settings, {}, [])
-    for (run, path), result in zip(paths.items(), found, strict=True):
-        key = Row(run.dataset, run.env), Column(run.variant, run.threshold)
-        results.cells.setdefault(key, {})[run.seed] = result
-        if result is None:
-            results.missing.append(path.name)
+    """A sweep's folder, or any other whose subfolders are runs."""
+    entries, varied = find_entries(folder)
+    results = Results(_shared(entries, varied), varied, {}, [])
+    for entry in entries:
+        column = Column(entry.variant, entry.threshold, entry.values(varied))
+        cell = results.cells.setdefault((Row(entry.dataset, entry.env), column), {})
+        cell[entry.seed] = entry.result
+        if entry.result is None:
+            results.missing.append(entry.name)
     return results
 
 
-def _loose_runs(folder: Path) -> tuple[dict[str, Any], dict[Run, Path]]:
-    names = [name for name in vars(Settings()) if name not in NOT_COMPARED]
-    settings: dict[str, Any] = {}
-    paths: dict[Run, Path] = {}
-    data: dict[Row, dict[str, Any]] = {}
-    for path in sorted(folder.glob("*/config.json")):
-        config = read_json(path)
-        try:
-            constrained = Column(config["variant"], None).declaration.constrained
-            threshold = config["action_error_threshold"] if constrained else None
-            run = Run(
-                config["env"], config["dataset"], config["variant"], threshold, config["seed"]
-            )
-            own = {"data": (config["fingerprint"], config.get("holdout", 0))}
-            own |= {} if config["target_return"] is None else {"target": config["target_return"]}
-            others = [
-                flag(x) for x in names if settings.setdefault(x, config.get(x)) != config.get(x)
-            ]
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path}: this file is damaged ({error!r}).") from error
-        first = data.setdefault(Row(run.dataset, run.env), {})
-        if any(first.setdefault(name, x) != x for name, x in own.items()):
-            others.append("data or target")
-        if others or run in paths:
-            cause = (
-                f"differs from the runs before it in {others[0]}"
-                if others
-                else f"repeats {paths[run]}"
-            )
-            raise InputError(f"{path.parent} {cause}, so they cannot share a table. Move it away.")
-        paths[run] = path.parent
-    if not paths:
-        cause = (
-            "there is no sweep in it, and no run below it" if folder.is_dir() else "no such folder"
-        )
-        raise InputError(f"{folder}: {cause}.")
-    return settings, paths
+def _shared(entries: list[Entry], varied: list[str]) -> dict[str, Any]:
+    values: dict[str, set[Any]] = {}
+    for entry in entries:
+        for name, value in entry.settings.items():
+            values.setdefault(name, set()).add(value)
+    return {name: x.pop() for name, x in values.items() if len(x) == 1 and name not in varied}

@@ -1,6 +1,7 @@
 """Writes a folder's report: tables in three formats, the figure, and one web page."""
 
 import base64
+import os
 from pathlib import Path
 
 import jinja2
@@ -12,6 +13,20 @@ from cdt_fast.study.report.analysis import Record, analyse
 from cdt_fast.study.report.figure import plot_study
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.report.tables import Table, make_tables
+from cdt_fast.study.sweep.settings import value_text
+
+UNSET = (None, (), "auto")
+SIZES = {
+    "steps": "{:,} steps",
+    "width": "width {}",
+    "layers": "{} layers",
+    "context": "context {}",
+}
+
+
+def report(folder: str | os.PathLike[str]) -> Record:
+    """Write the report of a sweep, or of a folder of runs. Returns what `report --json` prints."""
+    return write_report(Path(folder).expanduser())[0]
 
 
 def write_report(folder: Path) -> tuple[Record, list[Table]]:
@@ -30,12 +45,12 @@ def write_report(folder: Path) -> tuple[Record, list[Table]]:
         name=folder.resolve().name,
         notes=notes,
         tables=tables,
-        settings=facts["settings"],
+        settings={k: value_text(x) for k, x in facts["settings"].items() if x not in UNSET},
         image=base64.b64encode(image).decode(),
     )
     files = {
         "table.md": "\n".join([preface, *map(markup.markdown, tables)]),
-        "table.csv": markup.comma_separated(facts["cells"]),
+        "table.csv": markup.comma_separated(facts["cells"], facts["varied"]),
         "table.tex": markup.latex(tables[0], headline),
         "report.html": page,
     }
@@ -47,9 +62,13 @@ def write_report(folder: Path) -> tuple[Record, list[Table]]:
 def describe_study(facts: Record) -> str:
     """What a table or a figure must say wherever it is copied to."""
     is_builtin = any(cell["dataset"].startswith("builtin:") for cell in facts["cells"])
-    size = "{steps:,} steps, width {width}, {layers} layers, context {context}.".format(
-        **facts["settings"]
-    )
+    shared = facts["settings"]
+    size = ", ".join(text.format(shared[name]) for name, text in SIZES.items() if name in shared)
+    sentences = [
+        "Built-in data, not D4RL." * is_builtin,
+        size and f"{size[0].upper()}{size[1:]}.",
+        f"By {', '.join(facts['varied'])}." * bool(facts["varied"]),
+    ]
     if len(facts["releases"]) > 1:
-        size += f" Its runs come from cdt-fast {' and '.join(facts['releases'])}."
-    return f"Built-in data, not D4RL. {size}" if is_builtin else size
+        sentences.append(f"Its runs come from cdt-fast {' and '.join(facts['releases'])}.")
+    return " ".join(filter(None, sentences))

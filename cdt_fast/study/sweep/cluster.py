@@ -79,6 +79,9 @@ class RayExecutor:
         nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
         return max((x.get("CPU", 0) for x in nodes if x.get("GPU", 0) >= self._gpus), default=0)
 
+    def check(self, job: Job) -> None:
+        """Only a node knows its processor and its memory."""
+
     def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
         stored: dict[int, Any] = {}
         pending: dict[Any, Job] = {}

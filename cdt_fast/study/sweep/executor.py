@@ -33,5 +33,8 @@ class Executor(Protocol):
     on_gpu: bool
     description: str
 
+    def check(self, job: Job) -> None:
+        """Raises the InputError that the job would end with, if that can be known beforehand."""
+
     def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
         """One `Ended` for each job, once its folder is filled. Closing it stops the jobs."""

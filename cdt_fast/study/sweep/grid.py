@@ -1,20 +1,33 @@
 """Which runs a sweep is made of."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import math
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
 
 from cdt_fast.config import VARIANT_NAME, TrainConfig, flag, within_limits
 from cdt_fast.errors import InputError
-from cdt_fast.method.declaration import takes_target
-from cdt_fast.method.variants import PAPER_VARIANTS, VariantName, find_variant
+from cdt_fast.method.variants import PAPER_VARIANTS, VARIANTS, VariantName, find_variant
+from cdt_fast.study.sweep.settings import (
+    AXES,
+    FIELDS,
+    OF_THE_DATA,
+    Values,
+    applies,
+    in_order,
+    value_text,
+    values_text,
+)
+from cdt_fast.study.sweep.vary import Axes, check_count, several
 
-MAX_RUNS = 10_000
+LONGEST_SETTINGS = 100  # in a folder's name, which may have 255 bytes
 PAPER_ENVS = ("halfcheetah", "hopper", "walker2d")
 PAPER_QUALITIES = ("medium-expert", "medium", "medium-replay")
 STUDIES: dict[str | None, dict[str, tuple[Any, ...]]] = {
@@ -51,11 +64,17 @@ class Grid:
     variants: tuple[VariantName, ...] = ()
     """Methods."""
     thresholds: tuple[float, ...] = ()
-    """Values of e_a, for cdt alone."""
+    """Values of e_a, for the variants that have it."""
     seeds: tuple[int, ...] = ()
     """Seeds."""
     target_returns: tuple[float, ...] = ()
     """Also ask each trained policy for these returns, with every reward source."""
+
+    def __post_init__(self) -> None:
+        if self.study not in STUDIES or self.data not in (None, "builtin", "d4rl"):
+            raise InputError("--study must be paper or reward-model, and --data builtin or d4rl.")
+        for name in (*AXES.values(), "target_returns"):
+            object.__setattr__(self, name, several(flag(name), getattr(self, name)))
 
     def targets(self) -> tuple[float, ...]:
         asked = self.target_returns or STUDIES[self.study].get("target_returns", ())
@@ -82,47 +101,84 @@ class Run:
     variant: str
     threshold: float | None
     seed: int
+    varied: Values = ()  # of the sweep's varied settings, those that apply to it
+    folder: str = field(default="", compare=False)  # it stays when the sweep gains an axis
+    objects: Mapping[str, Any] = field(default_factory=dict, compare=False)  # a script's own
 
     def __post_init__(self) -> None:
         if not re.fullmatch(VARIANT_NAME, self.variant):
             raise InputError(f"{self.variant!r} is not a variant's name.")
-        TrainConfig(
+        if not re.fullmatch(r"(\w[\w.=+-]*)?", self.folder):
+            raise InputError(f"{self.folder!r} is not the name of a run's folder.")
+        checked = TrainConfig(
             env=self.env,
             dataset=self.dataset,
             action_error_threshold=self.threshold,
             seed=self.seed,
         )
+        object.__setattr__(self, "seed", checked.seed)
+        object.__setattr__(self, "threshold", checked.action_error_threshold)
 
     @property
     def name(self) -> str:
         """Its folder. A hash keeps apart the names that would otherwise share one."""
+        if self.folder:
+            return self.folder
         threshold = None if self.threshold is None else f"ea{self.threshold!r}"
-        parts = _slug(self.env), _slug(self.dataset), self.variant, threshold, f"seed{self.seed}"
-        return "-".join(filter(None, parts))
+        varied = "-".join(f"{name}={_value_slug(value)}" for name, value in self.varied)
+        if len(varied) > LONGEST_SETTINGS:
+            varied = f"{varied[: LONGEST_SETTINGS - 9]}_{_digest(varied)}"
+        parts = _slug(self.env), _slug(self.dataset), self.variant, threshold, varied
+        return "-".join([*filter(None, parts), f"seed{self.seed}"])
 
     @property
-    def is_builtin(self) -> bool:
-        return self.dataset.startswith("builtin:")
+    def data_key(self) -> str:
+        """Runs with the same one train on the same data."""
+        reading = [f"{name}={value!r}" for name, value in self.varied if name in OF_THE_DATA]
+        return " ".join([self.env or "", self.dataset, *reading])
+
+    def takes(self, name: str) -> bool:
+        return applies(name, self.objects.get("variant", VARIANTS.get(self.variant)), self.dataset)
+
+    def varying(self, values: Mapping[str, Any]) -> "Run":
+        """With these as further varied settings."""
+        taken = {name: value for name, value in values.items() if self.takes(name)}
+        return dataclasses.replace(self, varied=in_order(taken | dict(self.varied)))
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error in here says which combination it is about."""
+        try:
+            yield
+        except InputError as error:
+            if not self.varied:
+                raise
+            raise InputError(f"with {values_text(self.varied)}: {error}") from error
 
     def config(self, shared: TrainConfig) -> TrainConfig:
-        networks = find_variant(self.variant).networks
-        return dataclasses.replace(
-            shared,
-            env=self.env,
-            dataset=self.dataset,
-            dataset_steps=shared.dataset_steps if self.is_builtin else None,
-            variant=self.variant,
-            action_error_threshold=self.threshold,
-            seed=self.seed,
-            target_return=shared.target_return if takes_target(networks) else None,
-        )
+        values = self.env, self.dataset, self.variant, self.threshold, self.seed
+        own: dict[str, Any] = dict((*zip(AXES, values, strict=True), *self.varied), **self.objects)
+        own |= {x: FIELDS[x].default for x in (*OF_THE_DATA, "target_return") if not self.takes(x)}
+        return dataclasses.replace(shared, **own)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def _slug(text: str | None) -> str | None:
     if text is None or re.fullmatch(r"(builtin:|d4rl:)?[A-Za-z0-9][A-Za-z0-9-]{0,40}", text):
         return text and text.replace(":", "_")
     stem = re.sub(r"[^A-Za-z0-9]+", "_", PurePath(text).stem)[:40].strip("_")
-    return f"{stem}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+    return f"{stem}_{_digest(text)}"
+
+
+def _value_slug(value: Any) -> str:
+    """Text is kept only in lower case, since some file systems know no other."""
+    text = value_text(value)
+    if not isinstance(value, str | tuple) or re.fullmatch(r"[a-z0-9_]{1,30}", text):
+        return text
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[-20:].strip('_')}_{_digest(repr(value))}"
 
 
 def _checked_env(env: str) -> str:
@@ -133,37 +189,64 @@ def _checked_env(env: str) -> str:
     return name if name in PAPER_ENVS else env
 
 
-def list_runs(grid: Grid, shared: TrainConfig) -> list[Run]:
-    """Seed by seed, so that a sweep cut short has every cell of its table."""
+def _names_its_task(dataset: str) -> bool:
+    scheme, _, name = dataset.partition(":")
+    return scheme == "builtin" and name not in PAPER_QUALITIES
+
+
+def _axes(grid: Grid, shared: TrainConfig, vary: Axes) -> Axes:
+    """The values of each field that is an axis, from the one place that gives them."""
     unset, study = type(shared)(), dict(STUDIES[grid.study])
-    if grid.data and (grid.study != "paper" or grid.datasets or shared.dataset != unset.dataset):
-        raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
     if grid.data == "d4rl":
         study["datasets"] = tuple(f"d4rl:{{env}}-{quality}-v2" for quality in PAPER_QUALITIES)
+    axes = {}
+    for name in dict.fromkeys((*AXES, *vary)):
+        plural, single = AXES.get(name, ""), getattr(shared, name)
+        places = {
+            f"--vary {name}": vary.get(name),
+            flag(plural): getattr(grid, plural, ()),
+            flag(name): () if single == getattr(unset, name) else (single,),
+        }
+        given = {place: tuple(values) for place, values in places.items() if values}
+        if len(given) > 1:
+            raise InputError(f"give {' or '.join(list(given)[:2])}, not both.")
+        if grid.data and name == "dataset" and (given or grid.study != "paper"):
+            raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
+        axes[name] = next(iter(given.values()), study.get(plural, (FIELDS[name].default,)))
+    return axes
 
-    def axis(name: str, single: str) -> tuple[Any, ...]:
-        values, value = getattr(grid, name), getattr(shared, single)
-        if value == getattr(unset, single):
-            return values or study.get(name, (getattr(TrainConfig(), single),))
-        if values:
-            raise InputError(f"give {flag(name)} or {flag(single)}, not both.")
-        return (value,)
 
-    axes = (
-        axis("seeds", "seed"),
-        axis("datasets", "dataset"),
-        [env and _checked_env(env) for env in axis("envs", "env")],
-        axis("variants", "variant"),
-    )
-    thresholds = axis("thresholds", "action_error_threshold")
-    if math.prod(map(len, axes)) * len(thresholds) > MAX_RUNS:
-        raise InputError(f"this grid has more than the limit of {MAX_RUNS:,} combinations.")
+def list_runs(grid: Grid, shared: TrainConfig, vary: Axes | None = None) -> list[Run]:
+    """Seed by seed, so that a sweep cut short has every cell of its table."""
+    axes = _axes(grid, shared, vary or {})
+    check_count(math.prod(map(len, axes.values())))
+    envs, datasets, variants, thresholds, seeds = map(axes.pop, AXES)
+    if not all(isinstance(dataset, str | os.PathLike) for dataset in datasets):
+        raise InputError("a sweep's datasets are paths or names. Save the arrays to a file.")
+    datasets = tuple(map(os.fspath, datasets))
+    variants = tuple(map(find_variant, variants))
+    envs = tuple(env and _checked_env(env) for env in envs)
+    # Beside data that needs the tasks, a set with a task of its own is not crossed with them.
+    apart = set(filter(_names_its_task, datasets))
+    apart = apart if len(apart) < len(set(datasets)) else set()
 
     runs = []
-    for seed, dataset, env, variant in itertools.product(*axes):
-        if env is None and "{env}" in str(dataset):
+    for seed, dataset, env, variant, threshold, *values in itertools.product(
+        seeds, datasets, envs, variants, thresholds, *axes.values()
+    ):
+        if env is None and "{env}" in dataset:
             raise InputError(f"{dataset}: {{env}} stands for a task, so it needs --envs.")
-        source = str(dataset).replace("{env}", env or "")
-        for threshold in thresholds if find_variant(variant).constrained else (None,):
-            runs.append(Run(env, source, variant, threshold, seed))
+        run = Run(
+            None if dataset in apart and env in PAPER_ENVS else env,
+            dataset.replace("{env}", env or ""),
+            variant.name,
+            threshold if variant.constrained else None,
+            seed,
+            objects={} if variant is VARIANTS.get(variant.name) else {"variant": variant},
+        )
+        runs.append(run.varying(dict(zip(axes, values, strict=True))))
+    for name in vary or ():
+        if not any(run.takes(name) for run in runs):
+            kind = "datasets" if name in OF_THE_DATA else "variants"
+            raise InputError(f"--vary {name}: none of this sweep's {kind} takes that setting.")
     return list(dict.fromkeys(runs))

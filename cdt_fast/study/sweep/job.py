@@ -27,6 +27,11 @@ class Order(NamedTuple):
     target_returns: tuple[float, ...] = ()
 
 
+def with_data(config: TrainConfig, data: Dataset) -> TrainConfig:
+    """The data is already read, so the settings that say how are left out."""
+    return dataclasses.replace(config, dataset=data, dataset_steps=None, **Layout().layout())
+
+
 def run_job(
     order: Order,
     threads: int,
@@ -39,8 +44,7 @@ def run_job(
     started, cpu_started = time.monotonic(), time.process_time()
     try:
         order.out.mkdir(parents=True, exist_ok=True)
-        already_read = {"dataset": data, "dataset_steps": None, **Layout().layout()}
-        config = dataclasses.replace(order.config, **already_read, out=order.out, resume=True)
+        config = dataclasses.replace(with_data(order.config, data), out=order.out, resume=True)
         trainer = Trainer(config, reporter)
         trainer.fit(interrupts=interrupts)
         controls = _controls(trainer, order.target_returns, interrupts)

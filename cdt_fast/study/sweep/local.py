@@ -9,23 +9,39 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-from collections.abc import Generator
+import sys
+import types
+from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
+import cloudpickle
 import torch
 
 from cdt_fast import _C
-from cdt_fast.config import PRESETS, TrainConfig, resolve_settings
+from cdt_fast.config import CHOICES, PRESETS, TrainConfig, resolve_settings
 from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.errors import InputError
+from cdt_fast.reporter import SILENT
 from cdt_fast.study.sweep import worker
 from cdt_fast.study.sweep.executor import Ended, Event, Job, Stepped
-from cdt_fast.training.resuming import CHOICES
+from cdt_fast.study.sweep.grid import Run
+from cdt_fast.study.sweep.job import with_data
+from cdt_fast.training.plan import Plan
 
 PRELOADED = ("envpool", "matplotlib.figure", "tensorboard.summary.writer.record_writer")
 RUNS_ON_A_GPU = 4  # most launches of a paper-size step have programs for half of a large one
 MOST_IN_A_PROCESS = 12  # each takes two of a GPU's 32 streams
+
+
+@contextlib.contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A new process would run the caller's script again, and so begin the sweep again."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 class _Worker:
@@ -35,14 +51,16 @@ class _Worker:
         self.takes_more = True
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=worker.serve, args=(theirs, device, *arguments))
-        self.process.start()
+        with _script_hidden():
+            self.process.start()
         theirs.close()
 
     def begin(self, number: int, job: Job) -> None:
         self.jobs[number] = job
         config = dataclasses.replace(job.order.config, device=self.device)
+        message = number, job.order._replace(config=config), worker.by_name(job.data)
         with contextlib.suppress(ConnectionError):  # `news` will say that it died
-            self.pipe.send((number, job.order._replace(config=config), worker.by_name(job.data)))
+            self.pipe.send_bytes(cloudpickle.dumps(message))  # with a script's own task or variant
 
     def news(self) -> list[Stepped | Ended]:
         try:
@@ -61,9 +79,14 @@ class _Worker:
 
 class LocalExecutor:
     def __init__(
-        self, shared: TrainConfig, workers: int | None, threads: int | None, simd: str | None = None
+        self,
+        shared: TrainConfig,
+        workers: int | None,
+        threads: int | None,
+        simd: str | None = None,
+        runs: Sequence[Run] = (),
     ) -> None:
-        """`simd` is the level of the sweep's earlier runs."""
+        """`simd` is the level of the sweep's earlier runs. The largest of `runs` must fit."""
         runtime = choose_runtime(*(getattr(shared, name) for name in CHOICES))
         if simd and (
             simd not in _C.SIMD_LEVELS or os.getenv("CDT_FAST_SIMD", "") not in ("", simd)
@@ -81,7 +104,8 @@ class LocalExecutor:
         else:
             devices = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
         self.in_a_process = MOST_IN_A_PROCESS if runtime.graphed else 1
-        each = RUNS_ON_A_GPU if runtime.graphed and _leaves_room(shared) else 1
+        configs = (run.config(shared) for run in runs) if runs else [shared]
+        each = RUNS_ON_A_GPU if runtime.graphed and all(map(_leaves_room, configs)) else 1
         self._slots = [devices[i % len(devices)] for i in range(workers or each * len(devices))]
         # On a GPU they step the simulators, and decide no weight.
         self._threads = threads or (max(cores // len(self._slots), 1) if self.on_gpu else 1)
@@ -89,6 +113,10 @@ class LocalExecutor:
             f"{len(self._slots)} at a time on {', '.join(dict.fromkeys(self._slots))}, "
             f"{self._threads} thread(s) each, backend {runtime.backend}"
         )
+
+    def check(self, job: Job) -> None:
+        config = with_data(job.order.config, job.data)
+        Plan(dataclasses.replace(config, device=self._slots[0]), SILENT, {})
 
     def run(self, jobs: list[Job]) -> Generator[Event, None, None]:
         # The server imports once and forks each worker, which then starts in milliseconds.

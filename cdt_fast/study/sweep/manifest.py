@@ -1,20 +1,22 @@
 """sweep.json: the settings, data and runs that a sweep's folder stands for."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cdt_fast.config import flag
+from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder, read_json
 from cdt_fast.study.sweep.grid import Run
+from cdt_fast.study.sweep.settings import COMPARED, SETTINGS, in_order, plain, recorded, resolved
+from cdt_fast.study.sweep.vary import check_count
 
-NAME = "sweep.json"
+NAME, VERSION = "sweep.json", 2
 RESULT = "result.json"  # the last file that a sweep's run writes, so it marks a finished one
-# Settings that differ between runs, or leave every result alone.
-NOT_COMPARED = ("variant", "seed", "action_error_threshold", "log_every", "checkpoint_every")
+AXES_IN_FILE = ("env", "dataset", "variant", "threshold", "seed")
 
 
 def other_setting(folder: Path, name: str, theirs: object, ours: object, advice: str) -> InputError:
@@ -26,32 +28,124 @@ def other_setting(folder: Path, name: str, theirs: object, ours: object, advice:
 
 @dataclass
 class Manifest:
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the first run's
     runs: list[Run] = field(default_factory=list)
-    fingerprints: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by `Run.data_key`
+    departures: dict[str, dict[str, Any]] = field(default_factory=dict)  # from those, by folder
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
-        content = read_json(folder / NAME)
+        content, unknown = read_json(folder / NAME, VERSION), set()
         try:
-            runs = [Run(**run) for run in content["runs"]]
-            return cls(dict(content["settings"]), runs, dict(content["fingerprints"]))
-        except (KeyError, TypeError, ValueError) as error:
+            plan = cls(dict(content["settings"]), [], dict(content["fingerprints"]))
+            for entry in content["runs"]:  # in version 1 it has the axes alone
+                axes, varied = {x: entry[x] for x in AXES_IN_FILE}, entry.get("varied", {})
+                unknown |= varied.keys() - set(SETTINGS)
+                run = Run(**axes, varied=in_order(varied), folder=entry.get("folder", ""))
+                plan.runs.append(run)
+                plan.departures[run.name] = dict(entry.get("settings", {}))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{folder / NAME}: this file is damaged ({error!r}).") from error
+        if unknown:
+            raise InputError(
+                f"{folder / NAME}: this sweep varies {min(unknown)!r}, which is no setting of this "
+                "release. Upgrade cdt_fast."
+            )
+        return plan
 
     def save(self, folder: Path) -> None:
-        RunFolder(folder).write_json(NAME, dataclasses.asdict(self))
+        runs = [
+            {name: getattr(run, name) for name in AXES_IN_FILE}
+            | {"varied": dict(run.varied), "folder": run.name}
+            | {"settings": self.departures.get(run.name, {})}
+            for run in self.runs
+        ]
+        content = {"settings": self.settings, "runs": runs, "fingerprints": self.fingerprints}
+        RunFolder(folder).write_json(NAME, {"format_version": VERSION, **content})
 
-    def check_settings(self, folder: Path, settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            if self.settings.get(name) != value:
-                theirs, ours = (json.dumps(x) for x in (self.settings.get(name), value))
-                raise other_setting(folder, name, theirs, ours, "Repeat its settings")
+    @property
+    def varied(self) -> set[str]:
+        return varied_names(self.runs)
+
+    def settings_of(self, run: Run) -> dict[str, Any]:
+        own = self.settings | self.departures.get(run.name, {})
+        return {name: plain(value) for name, value in own.items()}
+
+    def admit(
+        self, folder: Path, runs: list[Run], shared: TrainConfig, targets: tuple[float, ...]
+    ) -> list[Run]:
+        """Adds the runs, and returns them as this folder knows them.
+
+        Whatever either side varies becomes an axis of both. All else must be the same.
+        """
+        objects = {(run.env, run.variant): run.objects for run in runs}  # no file holds these
+        self.runs = [
+            dataclasses.replace(run, objects=objects.get((run.env, run.variant), {}))
+            for run in self.runs
+        ]
+        names = self.varied | varied_names(runs)
+        self._widen(folder, names - self.varied, shared)
+        self._check_settings(folder, shared, targets)
+        known, admitted = {run: run.name for run in self.runs}, []
+        for run in runs:
+            values = _resolved(run, shared)
+            run = run.varying({name: values[name] for name in names})
+            if run not in known:
+                own = _compared(values, targets)
+                self.settings = self.settings or own
+                departures = {k: x for k, x in own.items() if plain(self.settings.get(k, ...)) != x}
+                self.departures[run.name] = departures
+                self.runs.append(run)
+            admitted.append(dataclasses.replace(run, folder=known.get(run, run.name)))
+        check_count(len(self.runs))
+        return admitted
+
+    def _widen(self, folder: Path, names: set[str], shared: TrainConfig) -> None:
+        """The runs so far keep their folders, and stand at the values that they had."""
+        if not names:
+            return
+        defaults, used = resolved(TrainConfig(preset=shared.preset)), {}
+        for run in self.runs:
+            with contextlib.suppress(InputError, FileNotFoundError):  # damaged, or not begun
+                if run.data_key not in used:
+                    used[run.data_key] = recorded(read_json(folder / run.name / "config.json"))
+        before, self.fingerprints = self.fingerprints, {}
+        for number, run in enumerate(self.runs):
+            own, others = defaults | self.settings_of(run), used.get(run.data_key, defaults)
+            values = {name: (own if name in COMPARED else others)[name] for name in names}
+            self.runs[number] = wider = dataclasses.replace(run, folder=run.name).varying(values)
+            if run.data_key in before:
+                self.fingerprints[wider.data_key] = before[run.data_key]
+
+    def _check_settings(
+        self, folder: Path, shared: TrainConfig, targets: tuple[float, ...]
+    ) -> None:
+        """This command's shared settings must give each earlier run those that it has."""
+        defaults = _compared(resolved(TrainConfig(preset=shared.preset)), ())
+        for run in self.runs:
+            theirs = defaults | self.settings_of(run)  # its release may have had fewer
+            for name, value in _compared(_resolved(run, shared), targets).items():
+                if theirs[name] != value and run.takes(name):
+                    texts = json.dumps(theirs[name]), json.dumps(value)
+                    advice = "Repeat its settings" + ", add this one to --vary" * (name in SETTINGS)
+                    raise other_setting(folder, name, *texts, advice)
 
     def check_data(self, folder: Path, run: Run, fingerprint: str) -> None:
-        key = f"{run.env or ''} {run.dataset}"
-        if self.fingerprints.setdefault(key, fingerprint) != fingerprint:
+        if self.fingerprints.setdefault(run.data_key, fingerprint) != fingerprint:
             raise InputError(
                 f"{run.dataset} has changed since the sweep in {folder} began. "
                 "Restore it, or choose another --out."
             )
+
+
+def varied_names(runs: list[Run]) -> set[str]:
+    return {name for run in runs for name, _ in run.varied}
+
+
+def _resolved(run: Run, shared: TrainConfig) -> dict[str, Any]:
+    with run.blamed():
+        return resolved(run.config(shared))
+
+
+def _compared(values: dict[str, Any], targets: tuple[float, ...]) -> dict[str, Any]:
+    return {name: values[name] for name in COMPARED} | {"target_returns": targets or None}

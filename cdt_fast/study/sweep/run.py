@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from cdt_fast.config import TrainConfig, resolve_settings
+from cdt_fast.config import TrainConfig, flag
 from cdt_fast.data.store import Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
@@ -14,8 +15,9 @@ from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.executor import Ended, Executor, Job, Stalled
 from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.job import Order
-from cdt_fast.study.sweep.manifest import NOT_COMPARED, RESULT, Manifest
+from cdt_fast.study.sweep.manifest import RESULT, Manifest
 from cdt_fast.study.sweep.result import finished_result
+from cdt_fast.study.sweep.settings import FIELDS, LAYOUT, OF_THE_DATA, resolved, values_text
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data
 
@@ -31,44 +33,60 @@ def sweep(
     """Returns why each run that failed did so, by its name."""
     if shared.preset == "auto":
         shared = dataclasses.replace(shared, preset="paper" if executor.on_gpu else "quick")
-    settings = resolve_settings(shared, shared.preset)
-    compared = {name: x for name, x in vars(settings).items() if name not in NOT_COMPARED}
-    compared |= {
-        name: getattr(shared, name) for name in ("target_return", "dataset_steps", "holdout")
-    }
-    compared["target_returns"] = list(target_returns) or None
-
     if not (out / manifest.NAME).exists():
         folder.check_unused(out, "Choose another --out; this is not a sweep's folder.")
-        if shared.dataset_steps and not any(run.is_builtin for run in runs):
-            raise InputError("--dataset-steps sizes built-in data, and this sweep has none.")
-    with folder.locked(out), Interrupts() as interrupts, interrupts.at_once():
-        plan = Manifest.load(out) if (out / manifest.NAME).exists() else Manifest(compared)
-        plan.check_settings(out, compared)
-        reporter.line(f"{len(runs)} runs | {executor.description} | preset {shared.preset}")
+        _check_reading(runs, shared)
+    with _held(out), Interrupts() as interrupts, interrupts.at_once():
+        plan = Manifest.load(out) if (out / manifest.NAME).exists() else Manifest({})
+        runs = plan.admit(out, runs, shared, target_returns)
+        preset = "" if "preset" in plan.varied else f" | preset {shared.preset}"
+        reporter.line(f"{len(runs)} runs | {executor.description}{preset}")
 
         loaded = _load_datasets(runs, shared, reporter)
-        jobs, failures = [], {}
+        jobs, failures = {}, {}
         for run in runs:
-            data = loaded[run.env, run.dataset]
+            data = loaded[run.data_key]
             if isinstance(data, Dataset):
                 plan.check_data(out, run, data.fingerprint)
             if finished_result(out / run.name):
                 continue
             if isinstance(data, Dataset):
-                jobs.append(Job(Order(run.config(shared), out / run.name, target_returns), data))
+                jobs[run] = Job(Order(run.config(shared), out / run.name, target_returns), data)
             else:
                 failures[run.name] = data
         if len(failures) == len(runs):
             raise InputError(next(iter(failures.values())))
-        plan.runs = list(dict.fromkeys([*plan.runs, *runs]))
+        for run in {dataclasses.replace(x, seed=0): x for x in jobs if x.varied}.values():
+            with run.blamed():
+                executor.check(jobs[run])
         plan.save(out)
 
         if finished := len(runs) - len(jobs) - len(failures):
             reporter.line(f"skipping {finished} finished run(s)")
-        for job in jobs:
+        for job in jobs.values():
             _set_aside_if_damaged(job.order.out, reporter)
-        return failures | _execute(jobs, settings.steps, executor, reporter)
+        return failures | _execute(list(jobs.values()), executor, reporter)
+
+
+def _check_reading(runs: list[Run], shared: TrainConfig) -> None:
+    for name in OF_THE_DATA:
+        if getattr(shared, name) != FIELDS[name].default and not any(x.takes(name) for x in runs):
+            purpose = "says how to read a file" if name in LAYOUT else "sizes built-in data"
+            raise InputError(f"{flag(name)} {purpose}, and this sweep has none.")
+
+
+@contextlib.contextmanager
+def _held(out: Path) -> Iterator[None]:
+    """A sweep that is refused leaves no new folder behind."""
+    is_new = not out.exists()
+    with folder.locked(out):
+        try:
+            yield
+        finally:
+            if is_new and not (out / manifest.NAME).exists():
+                with contextlib.suppress(OSError):
+                    (out / folder.LOCK).unlink()
+                    out.rmdir()
 
 
 def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
@@ -90,21 +108,27 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
 
 def _load_datasets(
     runs: list[Run], shared: TrainConfig, reporter: Reporter
-) -> dict[tuple[str | None, str], Dataset | str]:
+) -> dict[str, Dataset | str]:
     """Before any run, so that no worker idles on another's recording. A failure is its message."""
-    loaded: dict[tuple[str | None, str], Dataset | str] = {}
-    for key, run in {(run.env, run.dataset): run for run in runs}.items():
+    loaded: dict[str, Dataset | str] = {}
+    for key, run in {run.data_key: run for run in runs}.items():
+        reading = tuple(pair for pair in run.varied if pair[0] in OF_THE_DATA)
         try:
-            loaded[key] = data = load_data(run.config(shared), reporter)
-            reporter.line(f"data {data.source}")
+            with dataclasses.replace(run, varied=reading).blamed():
+                loaded[key] = data = load_data(run.config(shared), reporter)
+            reporter.line(", ".join(filter(None, (f"data {data.source}", values_text(reading)))))
         except (InputError, OSError) as error:
+            if reading:  # a wrong value must not become part of the sweep
+                raise
             loaded[key] = str(error)
             reporter.line(f"cannot load {run.dataset}: {error}")
     return loaded
 
 
-def _execute(jobs: list[Job], steps: int, executor: Executor, reporter: Reporter) -> dict[str, str]:
+def _execute(jobs: list[Job], executor: Executor, reporter: Reporter) -> dict[str, str]:
+    steps = {job.order.out.name: resolved(job.order.config)["steps"] for job in jobs}
     under_way: dict[str, int] = {}
+    done, total = 0, sum(steps.values())
     failures, ended = {}, 0
     events = executor.run(jobs)
     with contextlib.closing(events):
@@ -114,13 +138,13 @@ def _execute(jobs: list[Job], steps: int, executor: Executor, reporter: Reporter
                 continue
             name = event.job.order.out.name
             if isinstance(event, Ended):
-                ended += 1
+                ended, done = ended + 1, done + steps[name]
                 under_way.pop(name, None)
                 if event.error is not None:
                     failures[name] = event.error
                 outcome = "done" if event.error is None else f"failed: {event.error}"
                 reporter.line(f"[{ended}/{len(jobs)}] {name} {outcome}")
             else:
-                under_way[name] = min(event.steps, steps - 1)  # its evaluations are still to come
-            reporter.progress("sweep", ended * steps + sum(under_way.values()), len(jobs) * steps)
+                under_way[name] = min(event.steps, steps[name] - 1)  # evaluations are to come
+            reporter.progress("sweep", done + sum(under_way.values()), total)
     return failures
