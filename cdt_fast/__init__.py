@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cdt_fast.study.report.write import report
     from cdt_fast.study.sweep.launch import sweep
     from cdt_fast.training.listeners import Listener
+    from cdt_fast.training.scoring import evaluate
     from cdt_fast.training.trainer import Trainer
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "Variant",
+    "evaluate",
     "load_dataset",
     "report",
     "sweep",
@@ -40,6 +42,7 @@ _HOMES = {
     "TrainConfig": "config",
     "Trainer": "training.trainer",
     "Listener": "training.listeners",
+    "evaluate": "training.scoring",
     "load_dataset": "data.sources",
     "report": "study.report.write",
     "sweep": "study.sweep.launch",

@@ -3,7 +3,8 @@
 import importlib
 import importlib.metadata
 import sys
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import tyro
 
@@ -39,8 +40,7 @@ def main(argv: list[str] | None = None) -> None:
 def _run(name: str, args: list[str]) -> None:
     command = importlib.import_module(f"cdt_fast.cli.{name}")
     try:
-        style = (tyro.conf.FlagCreatePairsOff,)
-        command.run(tyro.cli(command.Options, args=args, prog=f"cdt-fast {name}", config=style))
+        command.run(_parse(command, args, f"cdt-fast {name}"))
     except CdtError as error:
         _fail(str(error), error.status)
     except BrokenPipeError:  # as under `| head`
@@ -52,6 +52,12 @@ def _run(name: str, args: list[str]) -> None:
         _fail(f"{stop}.", stop.status)
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
+
+
+def _parse(command: ModuleType, args: list[str], prog: str) -> Any:
+    if hasattr(command, "parse"):  # it takes a file of settings too
+        return command.parse(args, prog)
+    return tyro.cli(command.Options, args=args, prog=prog, config=(tyro.conf.FlagCreatePairsOff,))
 
 
 def _fail(message: str, status: int) -> NoReturn:

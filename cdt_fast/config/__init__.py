@@ -1,8 +1,9 @@
 """A run's settings, their presets and their limits."""
 
+from cdt_fast.config.file import read_config
 from cdt_fast.config.layout import NONE, Layout
 from cdt_fast.config.limits import LIMITS, check_indexable, flag, within_limits
-from cdt_fast.config.run import CHOICES, VARIANT_NAME, RewardSource, Source, TrainConfig
+from cdt_fast.config.run import CHOICES, VARIANT_NAME, Env, RewardSource, Source, TrainConfig
 from cdt_fast.config.settings import PRESETS, Settings, resolve_settings
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "NONE",
     "PRESETS",
     "VARIANT_NAME",
+    "Env",
     "Layout",
     "RewardSource",
     "Settings",
@@ -18,6 +20,7 @@ __all__ = [
     "TrainConfig",
     "check_indexable",
     "flag",
+    "read_config",
     "resolve_settings",
     "within_limits",
 ]

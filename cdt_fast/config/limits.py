@@ -25,6 +25,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "dropout": (0, 0.9),
     "learning_rate": (0, 1e6),
     "warmup_steps": (0, 10_000_000),
+    "restarts": (1, 10_000_000),
     "weight_decay": (0, 1e6),
     "gradient_clip": (1e-9, 1e30),
     "alpha_learning_rate": (0, 1e6),
@@ -70,6 +71,11 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
         return value  # a dataset's reader judges it
     if name == "variant" and hasattr(value, "networks"):
         return value  # a user's own, which `check_variant` judges
+    if (name == "env" and callable(value)) or name == "record":
+        return value
+    if annotation == tuple[int, ...]:
+        items = value if isinstance(value, Iterable) else () if value is None else [value]
+        return tuple(within_limits(name, item) for item in items)
     if name in LIMITS:
         return within_limits(name, value, whole=int in options)
     if annotation == tuple[str, ...]:
@@ -89,6 +95,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
         return value
     elif name == "device" and type(value).__name__ == "device":  # torch's, which is slow to import
         return str(value)
+    elif name == "env":
+        wanted = "a name, as text, or a function that makes an environment"
     else:
         wanted = "a path" if Path in options else "a name, as text"
     raise InputError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")

@@ -1,10 +1,13 @@
-"""All that a user can ask of a run."""
+"""All that a user can ask of a run, in the groups that `train --help` shows."""
 
+import os
 import typing
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from cdt_fast.config.file import read_with_record
 from cdt_fast.config.layout import Layout
 from cdt_fast.errors import InputError
 
@@ -15,46 +18,50 @@ RewardSource = Literal["model", "true", "mean", "zero"]
 if typing.TYPE_CHECKING:
     Source = str | Path | Any  # from Python, also arrays or a loaded dataset
     Method = str | Any  # from Python, also a Variant
+    Env = str | Callable[[], Any]  # from Python, also a function that makes one
 else:
     Source = str | Path
-    Method = str
+    Method = Env = str
 
 
 @dataclass(frozen=True)
-class _RunFlags:
-    env: str | None = None
-    """hopper, halfcheetah, walker2d, or a Gymnasium id. By default the dataset's, if it has one."""
+class Essentials:
+    env: Env | None = None
+    """hopper, halfcheetah, walker2d or a Gymnasium id. By default the data's, if any."""
     dataset: Source = "builtin:medium"
-    """A path, d4rl:NAME, minari:ID, builtin:medium, builtin:medium-replay or the like."""
-    dataset_steps: int | None = None
-    """Size of built-in data. By default that of D4RL's set of the same name."""
-    variant: Method = "cdt"
-    """The method, or a baseline."""
-    preset: Literal["auto", "paper", "quick"] = "auto"
-    """auto is paper on a GPU and quick on a CPU."""
-    backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
-    """auto is triton on a GPU and cpu on a CPU. reference is plain PyTorch."""
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
-    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
-    """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
-    matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
-    """The cpu back end's matrix library. auto goes by the kind of processor."""
-    kernels: Literal["auto", "layers", "parts"] = "auto"
-    """Triton's: one for a whole layer, or one for each part of it. auto goes by the sizes."""
-    seed: int = 0
-    """Decides the weights, the windows, the dropout masks and the evaluation's episodes."""
+    """Your log's path, d4rl:NAME, minari:ID or builtin:NAME."""
+    variant: Method | None = None
+    """The method: cdt, or that of --init."""
+    steps: int | None = None
+    """How long to train: 2,000 steps on a CPU, and 100,000 on a GPU."""
     out: str | Path | None = None
     """The run's folder, new or empty. By default a new one under runs/."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a run starts from."""
+
+    preset: Literal["auto", "paper", "quick"] = "auto"
+    """It gives each setting that is left at None. auto is paper on a GPU and quick on a CPU."""
+    seed: int = 0
+    """Decides the weights, the windows, the dropout masks and the evaluation's episodes."""
+    init: str | Path | None = None
+    """A run's folder or a policy file. Starts from its weights, with its scales and sizes."""
     resume: bool = False
-    """Continue the run in --out from its checkpoint, with the same settings."""
+    """Continue the run in --out, with the same settings. More --steps extend it."""
+    dataset_steps: int | None = None
+    """Size of built-in data. By default that of D4RL's set of the same name."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """What the policy aims for, and the sizes."""
+
     target_return: float | None = None
     """The return to ask for: the paper's for its tasks, else the best in the data."""
     action_error_threshold: float | None = None
     """e_a of Eq. 2: 0.38 for the paper's tasks, else 0.38 * action dimensions / 6."""
-
-    steps: int | None = None
-    """Steps of Algorithm 1."""
     batch_size: int | None = None
     """Windows in a batch."""
     context: int | None = None
@@ -67,12 +74,20 @@ class _RunFlags:
     """Attention heads; they must divide the width."""
     dropout: float | None = None
     """On embeddings, attention weights and both residual branches."""
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """How the weights and α move."""
+
     learning_rate: float | None = None
     """AdamW's peak rate, for both networks."""
     warmup_steps: int | None = None
     """Length of the linear warm-up: 10,000 in paper, a tenth of the run in quick."""
     decay: Literal["none", "cosine"] | None = None
     """What the rate does after the warm-up."""
+    restarts: tuple[int, ...] = ()
+    """Steps at which a cosine decay ends, and the rate warms up again. Extending a run adds one."""
     weight_decay: float | None = None
     """AdamW's, on all weights."""
     gradient_clip: float | None = None
@@ -83,10 +98,16 @@ class _RunFlags:
     """The floor of α: 0.3 in paper and 10 in quick. 0 is the literal paper."""
     alpha_max: float | None = None
     """The cap of α."""
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    """Evaluations, logs and checkpoints."""
+
     eval_episodes: int | None = None
     """Episodes in an evaluation; 0 for none."""
     interim_episodes: int | None = None
-    """Episodes in each evaluation before the last, which only feed the curves. By default all."""
+    """Episodes in each evaluation before the last. By default all."""
     eval_every: int | None = None
     """Steps between evaluations. The last step is always evaluated."""
     log_every: int | None = None
@@ -98,10 +119,40 @@ class _RunFlags:
 
 
 @dataclass(frozen=True)
-class TrainConfig(Layout, _RunFlags):
+class Machine:
+    """Where and how the run computes."""
+
+    backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
+    """auto is triton on a GPU and cpu on a CPU. reference is plain PyTorch."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
+    matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
+    """The cpu back end's matrix library. auto goes by the kind of processor."""
+    kernels: Literal["auto", "layers", "parts"] = "auto"
+    """Triton's: one for a whole layer, or one for each part of it. auto goes by the sizes."""
+
+
+@dataclass(frozen=True)
+class TrainConfig(Layout, Machine, Monitoring, Optimiser, Model, Start, Essentials):
     """Train a policy. A setting left at None comes from the preset, the task or the data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.resume and self.out is None:
             raise InputError("--resume needs --out, the folder of the run to continue.")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], /, **given: Any) -> "TrainConfig":
+        """From TOML, or from a run's config.json. What is `given` overrides the file."""
+        values, record = read_with_record(path, [cls], given)
+        return Repeat(**values, record=record) if record else TrainConfig(**values)
+
+
+@dataclass(frozen=True)
+class Repeat(TrainConfig):
+    """The settings of an earlier run."""
+
+    record: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """All of its config.json, which also says how it computed, and on what."""

@@ -26,6 +26,7 @@ class Settings:
     learning_rate: float = 1e-4
     warmup_steps: int = 10_000
     decay: Literal["none", "cosine"] = "none"
+    restarts: tuple[int, ...] = ()
     weight_decay: float = 1e-4
     gradient_clip: float = 0.25
     alpha_learning_rate: float = 2e-5
@@ -42,6 +43,8 @@ class Settings:
             raise InputError(f"--heads {self.heads} does not divide --width {self.width}.")
         if self.alpha_min > self.alpha_max:
             raise InputError(f"--alpha-min {self.alpha_min} is above --alpha-max {self.alpha_max}.")
+        if self.restarts and self.decay != "cosine":
+            raise InputError("--restarts begin a decay again, so they need --decay cosine.")
         self.check_indexable()
 
     def check_indexable(self, features: int = 0) -> None:
@@ -80,6 +83,8 @@ def resolve_settings(config: TrainConfig, preset: str) -> Settings:
     }
     if "alpha_max" in given:
         given.setdefault("alpha_min", min(PRESETS[preset].alpha_min, given["alpha_max"]))
+    steps = given.get("steps", PRESETS[preset].steps)
+    given["restarts"] = tuple(sorted({step for step in config.restarts if step < steps}))
     if preset == "quick":
-        given.setdefault("warmup_steps", given.get("steps", PRESETS["quick"].steps) // 10)
+        given.setdefault("warmup_steps", min((*given["restarts"], steps)) // 10)
     return dataclasses.replace(PRESETS[preset], **given)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cdt_fast.config import Layout, Source
+from cdt_fast.config.record import IN_MEMORY
 from cdt_fast.data import d4rl, readers
 from cdt_fast.data.builtin import builtin_name, load_builtin
 from cdt_fast.data.cache import cached_store, file_digest, temporary_store
@@ -21,8 +22,6 @@ from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
-
-IN_MEMORY = "arrays in memory"
 
 
 def _source_id(source: Source) -> str:

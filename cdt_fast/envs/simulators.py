@@ -68,10 +68,8 @@ class GymnasiumSimulator:
     """Gymnasium's own vector environments cannot leave finished copies out of a step."""
 
     def __init__(self, task: Task, count: int, seed: int) -> None:
-        import gymnasium
-
         with old_versions_allowed():
-            self._envs = [gymnasium.make(task.env_id, task.horizon) for _ in range(count)]
+            self._envs = [_make(task) for _ in range(count)]
         self._fields = task.fields
         self._successes, self._tells_success = np.zeros(count, bool), False
         for i, env in enumerate(self._envs):
@@ -99,6 +97,14 @@ class GymnasiumSimulator:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _make(task: Task) -> Any:
+    import gymnasium
+
+    if task.make is None:
+        return gymnasium.make(task.env_id, task.horizon)
+    return gymnasium.wrappers.TimeLimit(task.make(), task.horizon)
 
 
 def _in_envpool(task: Task) -> bool:

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import importlib
+import inspect
 import math
 import re
+import reprlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cdt_fast.config import Env
 from cdt_fast.envs.fields import Fields, leaves
 from cdt_fast.errors import InputError
 
@@ -28,6 +31,9 @@ class Task:
     target_return: float | None = None
     reference_returns: tuple[float, float] | None = None  # a random policy's and an expert's
     fields: Fields = ()  # the keys to read, if observations are dictionaries
+    make: Callable[[], Any] | None = (
+        None  # if it has no id; `env_id` then only names it in messages
+    )
 
     @property
     def action_dim(self) -> int:
@@ -102,8 +108,10 @@ def old_versions_allowed() -> Iterator[None]:
         yield
 
 
-def task_from_flag(name: str) -> Task:
+def task_from_flag(name: Env) -> Task:
     """`module:Id` first imports the module that registers the task. Never pass a file's text."""
+    if callable(name):
+        return _task_from_function(name)
     module, _, name = name.rpartition(":")
     if module:
         try:
@@ -135,7 +143,34 @@ def find_task(name: str) -> Task:
             sensors, motors = env.observation_space, env.action_space
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"--env {name}: Gymnasium cannot make this task: {error}") from error
-    spaces = gymnasium.spaces
+    return _described(name, sensors, motors, gymnasium.registry[name].max_episode_steps)
+
+
+def _task_from_function(make: Callable[[], Any]) -> Task:
+    import gymnasium
+
+    name = getattr(getattr(make, "func", make), "__name__", "task").strip("<>")
+    try:
+        inspect.signature(make).bind()
+    except TypeError as error:
+        raise InputError(f"env={name}: it is called with no arguments ({error}).") from error
+    if not isinstance(first := make(), gymnasium.Env):
+        raise InputError(f"env={name}: it gave {reprlib.repr(first)}, not a gymnasium.Env.")
+    with first as env, make() as other:
+        if env.unwrapped is other.unwrapped:
+            raise InputError(
+                f"env={name}: it must make a new environment each time, since episodes are "
+                "played side by side."
+            )
+        limit = "_max_episode_steps"  # a TimeLimit around an unregistered task has no spec
+        horizon = env.get_wrapper_attr(limit) if env.has_wrapper_attr(limit) else None
+        task = _described(f"{name}()", env.observation_space, env.action_space, horizon)
+    return dataclasses.replace(task, name=name, make=make)
+
+
+def _described(name: str, sensors: Any, motors: Any, horizon: int | None) -> Task:
+    from gymnasium import spaces
+
     if not (
         isinstance(motors, spaces.Box)
         and len(motors.shape) == 1
@@ -152,6 +187,5 @@ def find_task(name: str) -> Task:
     if not widths:
         raise InputError(f"--env {name}: its observations are images or text, not vectors.")
     bounds = tuple(motors.low.tolist()), tuple(motors.high.tolist())
-    horizon = gymnasium.registry[name].max_episode_steps or 0
     fields = () if "" in widths else tuple(widths.items())
-    return Task(name, name, sum(widths.values()), *bounds, horizon, fields=fields)
+    return Task(name, name, sum(widths.values()), *bounds, horizon or 0, fields=fields)

@@ -1,5 +1,6 @@
 """Clip and AdamW on flat buffers, and the schedule of rates."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -15,10 +16,15 @@ SETTLED = 20_000  # steps after which Adam's bias corrections are 1 in float32
 
 def make_schedule(settings: Settings, device: torch.device) -> Schedule:
     step = torch.arange(max(settings.steps, SETTLED), dtype=torch.float64)
-    factor = ((step + 1) / max(settings.warmup_steps, 1)).clamp(max=1)
-    if settings.decay == "cosine":
-        progress = (step - settings.warmup_steps) / max(settings.steps - settings.warmup_steps, 1)
-        factor *= (1 + torch.cos(math.pi * progress.clamp(0, 1))) / 2
+    factor = torch.zeros_like(step)
+    # A restart leaves the steps before it alone, so an extended run can be made again in one go.
+    for start, end in itertools.pairwise([0, *settings.restarts, settings.steps]):
+        warmup = min(settings.warmup_steps, (end - start) // 10) if start else settings.warmup_steps
+        since = step[start:] - start
+        factor[start:] = ((since + 1) / max(warmup, 1)).clamp(max=1)
+        if settings.decay == "cosine":
+            progress = (since - warmup) / max(end - start - warmup, 1)
+            factor[start:] *= (1 + torch.cos(math.pi * progress.clamp(0, 1))) / 2
     columns = [factor, 1 / (1 - BETA1 ** (step + 1)), (1 - BETA2 ** (step + 1)).rsqrt()]
     table = torch.stack([column.float() for column in columns], dim=1)
     return Schedule(torch.tensor([settings.seed, 0], device=device), table.to(device))

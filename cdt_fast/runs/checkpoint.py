@@ -18,7 +18,7 @@ from cdt_fast.config import flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import CHECKPOINT, RunFolder, read_json
 
-VERSION = 2
+VERSION = 3
 TOTALS_OF_VERSION_1 = ("reward_loss", "hinge", "action_error", "steps")
 
 
@@ -45,6 +45,8 @@ def load_checkpoint(
     saved = _recipe(header)
     if saved.get("fingerprint") != recipe["fingerprint"]:
         raise InputError(f"{path}: this run was trained on other data.")
+    if recipe["steps"] > (end := saved["steps"]):  # an extension, which must agree up to there
+        recipe = {**recipe, "steps": end, "restarts": [x for x in recipe["restarts"] if x < end]}
     for name, value in recipe.items():
         if saved.get(name) != value:
             raise InputError(
@@ -69,7 +71,10 @@ def saved_choices(path: Path) -> dict[str, Any]:
 
 def setup_from_config(path: Path) -> dict[str, Any]:
     """For a checkpoint without one. A run that was killed as it began has no config.json either."""
-    config = read_json(path) if path.exists() else {}
+    return recorded_setup(read_json(path) if path.exists() else {})
+
+
+def recorded_setup(config: Mapping[str, Any]) -> dict[str, Any]:
     names = "preset", "backend", "precision", "matmul", "simd", "kernels"
     setup = {name: config.get(name) for name in names}
     if setup["backend"] == "triton":
@@ -80,4 +85,5 @@ def setup_from_config(path: Path) -> dict[str, Any]:
 
 
 def _recipe(header: dict[str, Any]) -> dict[str, Any]:
-    return {"holdout": 0.0} | header.get("recipe", {})  # the format leaves this key optional
+    optional = {"holdout": 0.0, "restarts": []}
+    return optional | header.get("recipe", {})

@@ -10,12 +10,13 @@ from typing import Any
 
 import filelock
 
+from cdt_fast.config.record import VERSION
 from cdt_fast.errors import InputError
 from cdt_fast.files import naming, write_atomically
 from cdt_fast.runs.board import Board
 
-VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
+BEST = "best.safetensors"
 LOCK = ".lock"
 Row = dict[str, Any]
 

@@ -12,6 +12,12 @@ SCORES = ("return_mean", "return_std", "normalized_score", "success_rate", "esti
 LOSSES = ("reward_loss", "hinge", "action_error", "alpha")  # in every summary, if only as null
 
 
+def best_row(rows: list[Row]) -> Row:
+    """The first with the highest return; empty if there were no rollouts."""
+    scored = [row for row in rows if "return_mean" in row]
+    return max(scored, key=lambda row: row["return_mean"], default={})
+
+
 def summarize(rows: list[Row], settings: Settings) -> dict[str, Any]:
     """The last evaluation is the result. The best is given apart."""
     last, variant = rows[-1] if rows else {}, find_variant(settings.variant)
@@ -20,8 +26,7 @@ def summarize(rows: list[Row], settings: Settings) -> dict[str, Any]:
         (b["step"] - a["step"], b["steps_per_second"]) for a, b in pairs if b["steps_per_second"]
     ]
     seconds = sum(steps / rate for steps, rate in timed)
-    scored = [row for row in rows if "return_mean" in row]
-    best = max(scored, key=lambda row: row["return_mean"], default={})
+    best = best_row(rows)
     met = any(row.get("action_error", math.inf) <= settings.action_error_threshold for row in rows)
     return {
         "steps_per_second": sum(steps for steps, _ in timed) / seconds if timed else None,

@@ -1,5 +1,7 @@
 """The listeners that every run has, in the order in which they hear of it."""
 
+import contextlib
+import dataclasses
 import shlex
 import threading
 from dataclasses import dataclass
@@ -7,18 +9,21 @@ from typing import Any
 
 from cdt_fast.acting import policy_file
 from cdt_fast.acting.policy import Policy
+from cdt_fast.config.record import INIT
 from cdt_fast.engine.engine import Engine, Snapshot, steps_in
+from cdt_fast.errors import InputError
 from cdt_fast.evaluation.evidence import Evidence, describe_evidence, gather_evidence
 from cdt_fast.evaluation.rollout import describe_scores, evaluate
 from cdt_fast.reporter import Reporter
-from cdt_fast.runs.checkpoint import save_checkpoint
-from cdt_fast.runs.folder import Row, RunFolder
+from cdt_fast.runs.checkpoint import save_checkpoint, saved_choices
+from cdt_fast.runs.folder import BEST, Row, RunFolder, read_json
 from cdt_fast.runs.plots import plot_curves, plot_estimates
-from cdt_fast.runs.summary import summarize
+from cdt_fast.runs.summary import best_row, summarize
 from cdt_fast.training.interrupts import Interrupted, Interrupts
 from cdt_fast.training.listeners import Listener, Report
 from cdt_fast.training.plan import Plan, package_versions
 from cdt_fast.training.policies import Policies
+from cdt_fast.training.repeating import record_extras
 
 _PLOTTING = threading.Lock()  # Matplotlib's text layout is not safe for two runs at once
 
@@ -99,14 +104,24 @@ class Log(_Duty):
 
 class Checkpoints(_Duty):
     def on_start(self) -> None:
-        if not self.run.folder.has_checkpoint:
+        run, path = self.run, self.run.folder.path
+        if not run.folder.has_checkpoint:
             self._save_now()  # first, so that a folder with anything in it can be resumed
+        elif saved_choices(path)["steps"] != self.settings.steps:  # an extension outlasts a kill
+            self._checkpoint(run.engine.snapshot())
+        if self.plan.init is not None and not (path / INIT).exists():
+            policy_file.save_policy_file(path / INIT, self.plan.init.policy)
+        if self._is_best(run.engine.steps_done):  # a kill may have come between the two files
+            self._keep_best(run.engine.snapshot())
 
     def wants_state(self, step: int) -> bool:
         return step < self.settings.steps and step % self.settings.checkpoint_every == 0
 
     def on_log(self, row: Report) -> None:
-        if row.state is not None and self.wants_state(row["step"]):
+        # The best goes with a checkpoint, so that no resume drops the line that it belongs to.
+        step = row["step"]
+        is_due = self.wants_state(step) or (step < self.settings.steps and self._is_best(step))
+        if row.state is not None and is_due:
             self._save(row.state)
 
     def on_interrupt(self) -> None:
@@ -123,10 +138,26 @@ class Checkpoints(_Duty):
         self._save(self.run.policies.sound_state())
 
     def _save(self, state: Snapshot) -> None:
-        save_checkpoint(self.run.folder, state, self.plan.recipe(), self.plan.setup())
+        self._checkpoint(state)
+        if self._is_best(steps_in(state)):
+            self._keep_best(state)
         if steps_in(state):  # an untrained policy must not pass for a result
             path = self.run.folder.path / policy_file.NAME
             policy_file.save_policy_file(path, self.run.policies.deployable(state))
+
+    def _checkpoint(self, state: Snapshot) -> None:
+        save_checkpoint(self.run.folder, state, self.plan.recipe(), self.plan.setup())
+
+    def _is_best(self, step: int) -> bool:
+        return best_row(self.run.folder.rows).get("step") == step
+
+    def _keep_best(self, state: Snapshot) -> None:
+        path, step = self.run.folder.path / BEST, steps_in(state)
+        with contextlib.suppress(InputError):  # none yet, or a damaged one
+            if policy_file.load_policy_file(path).steps_trained == step:
+                return  # as it was evaluated: an extension would fit its books otherwise
+        contents = dataclasses.replace(self.run.policies.deployable(state), steps_planned=step)
+        policy_file.save_policy_file(path, contents)
 
 
 class Summary(_Duty):
@@ -137,9 +168,15 @@ class Summary(_Duty):
         return self.plan.provenance() | {"sampler": sampler, "out": out}
 
     def on_start(self) -> None:
-        if not (self.run.folder.path / "config.json").exists():
-            config = vars(self.settings) | self.plan.recipe() | self._used()
-            self.run.folder.write_json("config.json", config | {"versions": package_versions()})
+        plan, folder, recipe = self.plan, self.run.folder, self.plan.recipe()
+        if self.run.engine.steps_done < self.settings.steps:
+            (folder.path / "summary.json").unlink(missing_ok=True)  # it marks a finished run
+        if not (path := folder.path / "config.json").exists():
+            config = vars(self.settings) | recipe | self._used()
+            config |= record_extras(plan.config, recipe, plan.task)
+            folder.write_json(path.name, config | {"versions": package_versions()})
+        elif (config := read_json(path)).get("steps") != self.settings.steps:
+            folder.write_json(path.name, config | {x: recipe[x] for x in ("steps", "restarts")})
 
     def on_end(self, summary: dict[str, Any]) -> None:
         summary |= {"steps": self.run.engine.steps_done, "variant": self.plan.variant.name}

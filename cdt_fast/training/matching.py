@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
+from cdt_fast.config import Env
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.tasks import Task, find_task, task_from_flag
 from cdt_fast.errors import InputError
 
 
 def match_task(
-    flag: str | None, named: Task | None, data: Dataset
+    flag: Env | None, named: Task | None, data: Dataset
 ) -> tuple[Task | None, list[str]]:
     """The task, if there is one, and notes for the user. `named` is what `flag` stands for."""
     recorded, task, notes = data.manifest.get("task"), named, []
-    if recorded is not None:
+    if recorded is not None and not callable(flag):  # a function has no id to hold against it
         env_id, (own, obstacle) = recorded["env_id"], _recorded_task(recorded)
         # A short name such as walker2d leaves the version to the dataset.
         is_family = flag is not None and flag.lower() == env_id.split("-v")[0].lower()
@@ -73,14 +74,14 @@ def _changed_arguments(task: Task, recorded: dict[str, Any]) -> list[str]:
     return [f"{name}={x!r}" for name, x in arguments.items() if registered.get(name, ...) != x]
 
 
-def task_of_policy(what: str, contents: PolicyFile, flag: str | None) -> Task:
+def task_of_policy(what: str, contents: PolicyFile, flag: Env | None) -> Task:
     """The task that a saved policy was evaluated in, or the one that `--env` names."""
     if flag is not None:
         task = task_from_flag(flag)
     elif contents.env is not None:
         task = find_task(contents.env)
     else:
-        raise InputError(f"{what} was trained with no task. Name one with --env.")
+        raise InputError(f"{what} was trained with no task that has an id. Name one with --env.")
     size = contents.size
     task = task.fitted(what, size.observation_dim, size.action_dim, contents.observation_fields)
     if task.env_id == contents.env:

@@ -12,7 +12,6 @@ from cdt_fast.data.holdout import default_share, held_out_episodes
 from cdt_fast.data.sources import load_dataset, source_name
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import host, memory
-from cdt_fast.envs.fields import describe_fields
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import task_from_flag
 from cdt_fast.errors import InputError
@@ -22,8 +21,11 @@ from cdt_fast.method.networks import Architecture
 from cdt_fast.method.variants import find_variant
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
-from cdt_fast.training import resuming
+from cdt_fast.training import repeating, resuming
+from cdt_fast.training.init import find_init
+from cdt_fast.training.init_units import kept_units
 from cdt_fast.training.matching import match_task
+from cdt_fast.training.notes import data_notes, unit_notes
 from cdt_fast.training.units import check_action_units, fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
@@ -38,9 +40,8 @@ def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
 
 
 def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
-    return load_dataset(
-        config.dataset, config.env, config.dataset_steps, reporter, **config.layout()
-    )
+    env = None if callable(config.env) else config.env
+    return load_dataset(config.dataset, env, config.dataset_steps, reporter, **config.layout())
 
 
 class Plan:
@@ -54,20 +55,22 @@ class Plan:
 
         `saved` has the choices of the run that this one resumes, if any.
         """
-        self.config = config = resuming.kept_settings(config, saved)
-        self.variant = check_variant(find_variant(config.variant))
+        self.init, self._saved = find_init(config, saved), saved
+        config = resuming.kept_settings(config, saved)
+        self.config = config = self.init.settings(config) if self.init else config
+        self.variant = check_variant(find_variant(config.variant or Settings.variant))
         self._takes_target = takes_target(self.variant.networks)
         if config.target_return is not None and not self._takes_target:
             raise InputError(
                 f"--target-return: a {self.variant} policy reads no return, so it takes none."
             )
-        # Sums are split by thread, so a resumed run keeps its count.
-        self.threads = None if resuming.moves(config, saved) else saved.get("threads")
+        setup = saved or repeating.usable_setup(config)
+        # Sums are split by thread, so a resumed or repeated run keeps the count.
+        self.threads = None if resuming.moves(config, setup) else setup.get("threads")
         with host.own_modes(self.threads):
-            self.runtime = resuming.run_runtime(config, saved)
+            self.runtime = resuming.run_runtime(config, setup)
             self._runtime_line = self.runtime.describe()
             self._arithmetic = resuming.arithmetic(self.runtime)
-            departures = resuming.departures(self.runtime, saved)
         named = None if config.env is None else task_from_flag(config.env)
         self.preset: str = config.preset
         if self.preset == "auto":
@@ -82,11 +85,11 @@ class Plan:
         source = source_name(config.dataset, named.name if named else None)
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
         data = load_data(config, reporter)
+        data = self.init.aligned(data) if self.init else data
         # A run that began with no task goes on with none, though its data may name one by now.
         taskless = bool(saved) and saved.get("env") is None and config.env is None
         task, self._task_notes = (None, []) if taskless else match_task(config.env, named, data)
-        self._task_notes += departures
-        self.task, self.env_id = task, None if task is None else task.env_id
+        self.task, self.env_id = task, None if task is None or task.make else task.env_id
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
         self.holdout = config.holdout
         if self.holdout is None:
@@ -96,7 +99,8 @@ class Plan:
 
         if task is not None and not saved:
             check_action_units(self.data, task)
-        self.units = units = fit_units(self.data, task)
+        units = fit_units(self.data, task)
+        self.units = kept_units(units, self.data, task, self.init.policy) if self.init else units
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold
             settings = dataclasses.replace(settings, action_error_threshold=threshold)
@@ -127,7 +131,13 @@ class Plan:
     def recipe(self) -> dict[str, Any]:
         """All that decides the policy."""
         recipe = {name: x for name, x in vars(self.settings).items() if name not in CADENCES}
-        extra = {"env": self.env_id, "target_return": self.target_return, "holdout": self.holdout}
+        extra: dict[str, Any] = {"env": self.env_id, "target_return": self.target_return}
+        extra["holdout"] = self.holdout
+        if self.task is not None and self.task.make:  # its bounds are all that training takes of it
+            low, high = list(self.task.action_low), list(self.task.action_high)
+            extra["env"] = f"a function whose actions run from {low} to {high}"
+        extra["init_fingerprint"] = self.init and self.init.fingerprint
+        recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 
     def setup(self) -> dict[str, Any]:
@@ -159,43 +169,16 @@ class Plan:
 
     def notes(self) -> list[str]:
         """What the user should know about the data and the evaluation."""
-        facts, clipped = self.data.describe(), self.units.clipped_actions
-        notes = [
-            "{steps:,} steps in {episodes:,} episodes, mean return {return_mean:.6g}".format(
-                **facts
-            )
-        ]
-        for role in ("observation", "action"):
-            if fields := self.data.fields(role):
-                notes.append(f"{role}s, {describe_fields(fields, facts[f'{role}_dim'])}")
-        notes += self.data.remarks() + self._task_notes
-        if self.data.held_out:
+        notes = data_notes(self.data, self.holdout) + self._task_notes
+        if self.init is not None:
+            notes.append(f"starting from the {self.init.policy.variant} policy {self.init.path}")
+        notes += unit_notes(self.units, self.target_return)
+        if self.task is not None and self.simulator is not None:
             notes.append(
-                f"{len(self.data.held_out):,} episode(s) are held out of training, to test it"
-            )
-        elif self.holdout:
-            notes.append("there is only one episode, so none is held out. See --episode-steps")
-        if facts["unfinished_steps"]:
-            notes.append(f"the last {facts['unfinished_steps']:,} steps are an episode cut short")
-        if clipped:
-            notes.append(f"{clipped:,} logged action values are clipped to the task's bounds")
-        if not self.units.scaling.reward_std.any():
-            notes.append(_equal_rewards_note(facts))
-        origin = self.units.target_origin if self.target_return == self.units.target_return else ""
-        if self.target_return is not None:
-            notes.append(f"target return {self.target_return:.6g}{origin and f', {origin}'}")
-        if self.simulator is not None:
-            notes.append(
-                f"evaluating in {self.env_id} with {self.simulator}: "
+                f"evaluating in {self.task.env_id} with {self.simulator}: "
                 f"{self.settings.eval_episodes} episodes"
             )
+        notes += resuming.notes(self._arithmetic, self.settings.steps, self._saved)
+        if not self._saved:
+            notes += repeating.notes(self.config, self.setup(), self.recipe())
         return notes + self._kernel_notes
-
-
-def _equal_rewards_note(facts: dict[str, Any]) -> str:
-    if facts["return_min"] == facts["return_max"]:
-        return "all rewards are equal, so the policy can only imitate the logs"
-    return (
-        "all rewards are equal, so the policy can only imitate the logs, "
-        "and tells episodes apart by their length alone"
-    )

@@ -79,6 +79,7 @@ def _tuned(
         learning_rate=TUNING_RATE * min(64 / settings.width, 1),
         warmup_steps=steps // 10,
         decay="cosine",
+        restarts=(),
     )
     with runtime.active():
         engine = Engine(data, contents.scaling, contents.size, settings, runtime)

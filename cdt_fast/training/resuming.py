@@ -13,8 +13,8 @@ from cdt_fast.errors import InputError
 from cdt_fast.ops.cpu.kernels import CpuKernels
 from cdt_fast.ops.fused import FusedOps
 
-# Their defaults differ between releases or machines.
-KEPT = ("holdout", "alpha_min", "target_return", "preset")
+# Their defaults differ between releases or machines, or would change with an extension.
+KEPT = ("holdout", "alpha_min", "target_return", "preset", "steps", "warmup_steps")
 
 
 def arithmetic(runtime: Runtime) -> dict[str, Any]:
@@ -29,7 +29,12 @@ def arithmetic(runtime: Runtime) -> dict[str, Any]:
 
 def kept_settings(config: TrainConfig, saved: Mapping[str, Any]) -> TrainConfig:
     unset = [name for name in KEPT if getattr(config, name) in (None, "auto") and name in saved]
-    return dataclasses.replace(config, **{name: saved[name] for name in unset})
+    config = dataclasses.replace(config, **{name: saved[name] for name in unset})
+    if saved.get("decay") != "cosine":
+        return config
+    # The rate is 0 at the run's old end, so steps beyond that need a new start.
+    restarts = *config.restarts, *saved["restarts"], saved["steps"]
+    return dataclasses.replace(config, restarts=restarts)
 
 
 def moves(config: TrainConfig, saved: Mapping[str, Any]) -> bool:
@@ -66,12 +71,20 @@ def run_runtime(config: TrainConfig, saved: Mapping[str, Any]) -> Runtime:
     return runtime
 
 
-def departures(runtime: Runtime, saved: Mapping[str, Any]) -> list[str]:
-    """A note, if the run does not go on with the arithmetic that it began with."""
-    now = arithmetic(runtime)
-    changed = [f"{x} {saved[x]}" for x in now if saved.get(x) not in (None, now[x])]
-    note = f"the run began with {', '.join(changed)}, so it will not equal an unbroken one exactly"
-    return [note] if changed else []
+def departures(now: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
+    """What was `saved` and is otherwise `now`."""
+    return ", ".join(f"{x} {saved[x]}" for x in now if saved.get(x) not in (None, now[x]))
+
+
+def notes(setup: Mapping[str, Any], steps: int, saved: Mapping[str, Any]) -> list[str]:
+    """Where the run does not go on as it began."""
+    said = []
+    if changed := departures(setup, saved):
+        said.append(f"the run began with {changed}, so it will not equal an unbroken one exactly")
+    if steps > saved.get("steps", steps):
+        rate = "; the rate warms up and decays again" if saved["decay"] == "cosine" else ""
+        said.append(f"extending the run from {saved['steps']:,} to {steps:,} steps{rate}")
+    return said
 
 
 def _changes(config: TrainConfig, saved: Mapping[str, Any]) -> list[str]:

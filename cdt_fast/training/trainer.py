@@ -53,6 +53,8 @@ class Trainer:
             if self.runtime.graphed:
                 self_check(self.engine)
                 check_acting(self.engine)
+            if plan.init is not None:
+                plan.init.copy_into(self.engine.learner.weights(), plan.units.scaling)
         reporter.line(f"windows come from the {self.engine.feed.description}")
         self._policies = Policies(plan, self.engine)
         self._overlaps = self.runtime.graphed  # on a CPU it would only take training's cores

@@ -25,6 +25,7 @@ class Units:
     target_origin: str
     action_error_threshold: float
     clipped_actions: int  # logged numbers that lie outside the task's bounds
+    notes: tuple[str, ...] = ()
 
 
 def fit_units(data: Dataset, task: Task | None) -> Units:
@@ -93,7 +94,7 @@ def fragments(data: Dataset) -> np.ndarray:
     short = lengths < set_length
     if (short & ~cut).any() and 2 * lengths[lengths == set_length].sum() > lengths.sum():
         last_rewards = data.rewards[data.episode_starts[1:][short & ~cut] - 1]
-        if np.median(last_rewards) < np.quantile(_sample(data.rewards), 0.95):
+        if np.median(last_rewards) < np.quantile(sample_rows(data.rewards), 0.95):
             cut |= short
     return cut
 
@@ -104,7 +105,7 @@ def check_action_units(data: Dataset, task: Task) -> None:
     A simulator clips for itself, so real logs often lie outside its bounds, but mostly not by far.
     """
     low, high = np.array([task.action_low, task.action_high])
-    actions = _sample(data.actions)
+    actions = sample_rows(data.actions)
     outside = np.abs(actions - actions.clip(low, high))
     excess = outside / np.maximum(high - low, 1e-30)  # in ranges
     used = actions != 0  # an actuator at rest says nothing of its unit
@@ -121,7 +122,7 @@ def check_action_units(data: Dataset, task: Task) -> None:
     )
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
+def sample_rows(array: np.ndarray) -> np.ndarray:
     if len(array) <= SAMPLED_ROWS:
         return np.asarray(array)
     return array[np.sort(np.random.default_rng(0).integers(len(array), size=SAMPLED_ROWS))]

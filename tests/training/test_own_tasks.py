@@ -5,8 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from cdt_fast import Policy, TrainConfig, Trainer, evaluate
+from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import describe_scores
 from tests.helpers import episodes, tiny_trainer
+from tests.training.test_repeating import assert_same_policy
+from tests.training.test_trainer import interrupted
 
 gymnasium = pytest.importorskip("gymnasium")
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -41,3 +45,41 @@ def test_an_episode_succeeds_if_its_last_step_does(key, rate, tmp_path, monkeypa
     row = json.loads((tmp_path / "run/metrics.jsonl").read_text())
     assert summary["success_rate"] == row["success_rate"] == rate
     assert ("success rate 25%" in describe_scores(row)) == bool(rate)
+
+
+def test_a_function_makes_the_task_and_a_stored_run_needs_it_again(tmp_path):
+    def make():
+        return gymnasium.wrappers.TimeLimit(Errand(), 3)
+
+    data, run = episodes([9, 9], 2, 1), tmp_path / "run"
+    flags = {"steps": 4, "eval_episodes": 4, "checkpoint_every": 2, "out": run}
+    interrupted(data, 3, **flags, env=make)
+    with pytest.raises(InputError, match=r"has --env a function whose actions run from \[-1"):
+        tiny_trainer(data, **flags, resume=True).fit()
+    summary = tiny_trainer(data, **flags, env=make, resume=True).fit()
+    assert summary["return_mean"] == np.mean([2, 3, 3, 3])
+
+    policy = Policy.load(run)
+    assert policy.env is None
+    assert evaluate(policy, make, episodes=4)["return_mean"] == summary["return_mean"]
+    with pytest.raises(InputError, match="no task that has an id"):
+        evaluate(policy)
+    with pytest.raises(InputError, match="a task that a function made"):
+        TrainConfig.from_file(run, dataset=data)
+    Trainer(TrainConfig.from_file(run, dataset=data, env=make, out=tmp_path / "again")).fit()
+    assert_same_policy(run, tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Errand(), "or a function that makes an environment"),
+        (lambda env=Errand(): env, "a new environment each time"),  # noqa: B008
+        (lambda: None, "gave None, not a gymnasium.Env"),
+        (lambda seed: Errand(), "called with no arguments"),
+        (lambda: gymnasium.make("CartPole-v1"), "not a continuous vector"),
+    ],
+)
+def test_what_makes_no_usable_task_is_refused(env, message):
+    with pytest.raises(InputError, match=message):
+        tiny_trainer(episodes([9, 9], 2, 1), env=env)

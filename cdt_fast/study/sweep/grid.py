@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
 
-from cdt_fast.config import VARIANT_NAME, TrainConfig, flag, within_limits
+from cdt_fast.config import VARIANT_NAME, Settings, TrainConfig, flag, within_limits
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import PAPER_VARIANTS, VARIANTS, VariantName, find_variant
 from cdt_fast.study.sweep.settings import (
@@ -212,7 +212,8 @@ def _axes(grid: Grid, shared: TrainConfig, vary: Axes) -> Axes:
             raise InputError(f"give {' or '.join(list(given)[:2])}, not both.")
         if grid.data and name == "dataset" and (given or grid.study != "paper"):
             raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
-        axes[name] = next(iter(given.values()), study.get(plural, (FIELDS[name].default,)))
+        default = Settings.variant if name == "variant" else FIELDS[name].default
+        axes[name] = next(iter(given.values()), study.get(plural, (default,)))
     return axes
 
 

@@ -1,0 +1,46 @@
+"""What a run tells its user about the data and the evaluation, before it starts."""
+
+from typing import Any
+
+from cdt_fast.data.store import Dataset
+from cdt_fast.envs.fields import describe_fields
+from cdt_fast.training.units import Units
+
+
+def data_notes(data: Dataset, holdout: float | None) -> list[str]:
+    facts = data.describe()
+    notes = [
+        "{steps:,} steps in {episodes:,} episodes, mean return {return_mean:.6g}".format(**facts)
+    ]
+    for role in ("observation", "action"):
+        if fields := data.fields(role):
+            notes.append(f"{role}s, {describe_fields(fields, facts[f'{role}_dim'])}")
+    notes += data.remarks()
+    if data.held_out:
+        notes.append(f"{len(data.held_out):,} episode(s) are held out of training, to test it")
+    elif holdout:
+        notes.append("there is only one episode, so none is held out. See --episode-steps")
+    if facts["unfinished_steps"]:
+        notes.append(f"the last {facts['unfinished_steps']:,} steps are an episode cut short")
+    if not data.spread("rewards").any():
+        notes.append(_equal_rewards_note(facts))
+    return notes
+
+
+def unit_notes(units: Units, target_return: float | None) -> list[str]:
+    notes = list(units.notes)
+    if clipped := units.clipped_actions:
+        notes.append(f"{clipped:,} logged action values are clipped to the task's bounds")
+    if target_return is not None:
+        origin = f", {units.target_origin}" if target_return == units.target_return else ""
+        notes.append(f"target return {target_return:.6g}{origin}")
+    return notes
+
+
+def _equal_rewards_note(facts: dict[str, Any]) -> str:
+    if facts["return_min"] == facts["return_max"]:
+        return "all rewards are equal, so the policy can only imitate the logs"
+    return (
+        "all rewards are equal, so the policy can only imitate the logs, "
+        "and tells episodes apart by their length alone"
+    )

@@ -1,0 +1,56 @@
+"""config.json, and the run made from one: it computes as the first did, or says where not."""
+
+import importlib.metadata
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cdt_fast.config import LIMITS, TrainConfig
+from cdt_fast.config.record import DERIVED
+from cdt_fast.config.run import Repeat
+from cdt_fast.envs.tasks import Task
+from cdt_fast.errors import InputError
+from cdt_fast.runs.checkpoint import recorded_setup
+from cdt_fast.training import resuming
+
+
+def record_extras(
+    config: TrainConfig, recipe: Mapping[str, Any], task: Task | None
+) -> dict[str, Any]:
+    """What `config/record.py` needs to read the file back, beside the settings."""
+    extras = {
+        "init": config.init and os.fspath(config.init),
+        "directory": str(Path.cwd()),
+        "derived": {name: recipe[name] for name in DERIVED if getattr(config, name) is None},
+    }
+    return extras | ({"env": None, "env_function": task.name} if task and task.make else {})
+
+
+def usable_setup(config: TrainConfig) -> dict[str, Any]:
+    """The earlier run's, unless a flag or this machine rules it out."""
+    if not isinstance(config, Repeat):
+        return {}
+    setup = recorded_setup(config.record)
+    try:
+        resuming.run_runtime(config, setup)
+    except InputError:
+        return {}
+    return setup if (setup["threads"] or 0) <= LIMITS["threads"][1] else {}
+
+
+def notes(config: TrainConfig, setup: Mapping[str, Any], recipe: Mapping[str, Any]) -> list[str]:
+    if not isinstance(config, Repeat):
+        return []
+    record, causes = config.record, []
+    if record["fingerprint"] != recipe["fingerprint"]:
+        causes.append("had other data: the fingerprint differs")
+    if record.get("init_fingerprint") != recipe["init_fingerprint"]:
+        causes.append("began with other weights")
+    if record.get("env") != recipe["env"] and not record.get("env_function"):
+        causes.append(f"had the task {record.get('env')}")
+    versions = {name: importlib.metadata.version(name) for name in ("cdt-fast", "torch")}
+    earlier = recorded_setup(record) | record.get("versions", {})
+    if changed := resuming.departures({**setup, **versions}, earlier):
+        causes.append(f"computed with {changed}")
+    return [f"the run in --config {cause}, so the weights may differ" for cause in causes]
