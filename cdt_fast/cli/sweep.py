@@ -1,17 +1,23 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
+from cdt_fast.cli import train
 from cdt_fast.cli.console import ConsoleReporter
-from cdt_fast.study.sweep.grid import Grid, SharedFlags
+from cdt_fast.cli.flags import given_flags
+from cdt_fast.config import TrainConfig, flag
+from cdt_fast.errors import InputError
+from cdt_fast.study.sweep.file import read_sweep
+from cdt_fast.study.sweep.grid import Grid
+from cdt_fast.study.sweep.settings import AXES, FIELDS, LAYOUT
 from cdt_fast.study.sweep.vary import parse_axes
 
 
 @dataclass(frozen=True)
-class Machines:
+class Workers:
     """Where the runs are done."""
 
     workers: int | None = None
@@ -26,27 +32,53 @@ class Machines:
     """With --ray, start although no node has --threads CPUs yet."""
 
 
-@dataclass(frozen=True)
-class Options:
-    """Train a grid of runs into the folder --out. Repeat the command to carry on or add to it."""
-
+@dataclass(frozen=True, kw_only=True)
+class _Own:
     vary: Annotated[
         list[list[str]],
         tyro.conf.UseAppendAction,
         tyro.conf.arg(metavar="NAME=A,B ...", help_behavior_hint=""),
     ]
-    """Crosses any of train's settings, as in --vary context=5,10,20 learning-rate=1e-4,1e-3."""
-    grid: Annotated[Grid, tyro.conf.OmitArgPrefixes]
-    machines: Annotated[Machines, tyro.conf.OmitArgPrefixes]
-    train: Annotated[SharedFlags, tyro.conf.OmitArgPrefixes]
+    """Crosses any of the settings below, as in --vary context=5,10,20 learning-rate=1e-4,1e-3."""
+    grid: Grid
+    where: Workers
 
 
-def run(options: Options) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Options(train.Options, _Own):
+    """Train a grid of runs into the folder --out. Repeat the command to carry on or add to it.
+
+    Beside --vary, the grid and where it runs, these are train's flags, and hold for every run.
+    """
+
+    out: str | None = None
+    """The sweep's folder: a new one, or one to carry on."""
+
+
+def parse(args: list[str], prog: str) -> dict[str, Any]:
+    """The arguments of `cdt_fast.sweep`."""
+    options = tyro.cli(Options, args=args, prog=prog, config=(tyro.conf.OmitArgPrefixes,))
+    given = given_flags(options, args)
+    given["vary"] = parse_axes(word for words in options.vary for word in words)
+    for name in (*AXES, *given["vary"]):
+        places = [f"--vary {name}"] * (name in given["vary"])
+        places += [flag(x) for x in (AXES.get(name), name) if x in given]
+        if len(places) > 1:
+            raise InputError(f"give {' or '.join(places[:2])}, not both.")
+    if file := given.pop("config", None):
+        given = read_sweep(file, given)
+    # As axes, since `--seed 0` in a config could not be told from no flag.
+    given |= {AXES[name]: (given.pop(name),) for name in AXES if name in given}
+    # A shared flag may need a varied one, as --max-gap does --time-column.
+    shared = {name: values[0] for name, values in given["vary"].items() if name in LAYOUT}
+    shared |= {name: given.pop(name) for name in FIELDS if name in given}
+    return {"config": TrainConfig(**shared), **given}
+
+
+def run(arguments: dict[str, Any]) -> None:
     from cdt_fast.study.sweep.launch import sweep
 
-    vary = parse_axes(word for words in options.vary for word in words)
     with ConsoleReporter() as reporter:
-        flags = vars(options.grid) | vars(options.machines)
-        count = sweep(options.train, vary=vary, reporter=reporter, **flags)
+        count = sweep(**arguments, reporter=reporter)
     print(f"Done: {count} runs. For the table and the figure:\n")
-    print(f"    cdt-fast report {shlex.quote(str(Path(options.train.out or '').expanduser()))}")
+    print(f"    cdt-fast report {shlex.quote(str(Path(arguments['config'].out).expanduser()))}")

@@ -45,7 +45,7 @@ def read_with_record(
             values = _checked(record.settings(content, path.parent, given), fields, given)
         else:
             values = _checked(content, fields, given)
-            values |= {x: _beside(values[x], path.parent) for x in PATHS if x in values}
+            values |= {x: beside(values[x], path.parent) for x in PATHS if x in values}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return values | dict(given), content if is_record else {}
@@ -134,10 +134,10 @@ def _wanted(annotation: Any) -> str:
     return "a table" if (origin or annotation) is dict else WORDS.get(annotation, "")
 
 
-def _beside(value: Any, folder: Path) -> Any:
+def beside(value: Any, folder: Path) -> Any:
     """A relative path starts at the file, so that the file means the same from anywhere."""
     if isinstance(value, tuple):
-        return tuple(_beside(item, folder) for item in value)
+        return tuple(beside(item, folder) for item in value)
     if value is None or folder == Path() or re.match(record.NOT_RELATIVE, value):
         return value
     return str(folder / value)

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import json
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from tests.helpers import assert_same_tensors
 
@@ -53,7 +54,7 @@ def test_a_sweep_outlives_a_node_and_gives_the_local_weights(cluster, cli, logs,
     line = (
         "sweep --datasets logs.hdf5 --seeds 0 1 2 --steps 1500 --width 8 --layers 1 --batch-size 4"
     )
-    line += " --context 3 --dropout 0.1 --device cpu"
+    line += " --context 3 --device cpu --vary dropout=0.1"
     assert cli(f"{line} --out local")[0] == 0
 
     command = [
@@ -112,6 +113,22 @@ def test_a_broken_run_travels_to_a_node_and_back_whole(logs, tmp_path):
     assert failure is None and after[:2] == before[:2]  # with their timings, so not run again
     assert json.loads(after[-1])["action_error"] == expected
     assert [x.step for x in board.Reload().Tensors("action_error")] == [2, 4, 6, 8, 10, 12]
+
+
+def test_a_policy_to_start_from_travels_to_a_node(logs, tmp_path):
+    from cdt_fast.study.sweep import cluster
+    from cdt_fast.study.sweep.job import Order
+    from tests.helpers import tiny_trainer
+
+    first = tiny_trainer(logs, variant="bc", steps=1)
+    first.step()
+    config, policy = dataclasses.replace(first.config, init="not/there"), first.policy().contents
+    order, threads = Order(config, Path("run")), torch.get_num_threads()
+    failure, files = cluster._run_remotely(order, threads, first.plan.data, {}, init=policy)
+    assert failure is None
+    assert_same_tensors(
+        {k: load(files["init.safetensors"])[k] for k in policy.weights}, policy.weights
+    )
 
 
 def test_an_address_where_nothing_listens_gets_one_error(cli):

@@ -8,8 +8,8 @@ import pytest
 from cdt_fast.config import Settings
 from cdt_fast.runs.folder import RunFolder
 from cdt_fast.study.report.statistics import critical_t, estimate
-from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.manifest import Manifest
+from cdt_fast.study.sweep.point import Run
 
 pytest.importorskip("jinja2")
 

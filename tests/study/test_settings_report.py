@@ -48,6 +48,8 @@ def tables(folder):
         ({"flags": {"preset": "paper"}}, ["preset"]),
         ({"layout": {"reward_column": "r"}, "fingerprint": "other"}, ["reward_column"]),
         ({"fingerprint": "other"}, ["data"]),
+        ({"init": "a", "init_fingerprint": "1"}, ["init"]),
+        ({"steps": 3000, "restarts": [2000]}, ["steps", "restarts"]),
         ({"target_return": 5.0}, ["target_return"]),
         ({"holdout": 0.2}, ["holdout"]),
         ({"precision": "bf16"}, ["precision"]),

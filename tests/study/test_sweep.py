@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from cdt_fast.config import TrainConfig
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
-from cdt_fast.study.sweep.grid import Grid, Run, list_runs
+from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
+from cdt_fast.study.sweep.point import Run
 from cdt_fast.study.sweep.run import sweep
 from tests.helpers import TINY, assert_same_tensors, episodes, write_hdf5
 
@@ -35,8 +36,7 @@ def test_the_papers_study_is_nine_datasets_five_columns_and_three_seeds():
 def test_trains_flags_stand_in_for_an_axis_and_spellings_are_one_run():
     runs = list_runs(Grid(envs=("Hopper", "hopper-v4"), seeds=(1, 1)), TrainConfig(variant="dt"))
     assert runs == [Run("hopper", "builtin:medium", "dt", None, 1)]
-    with pytest.raises(InputError, match="--seeds or --seed, not both"):
-        list_runs(Grid(seeds=(1,)), TrainConfig(seed=2))
+    assert [run.seed for run in list_runs(Grid(seeds=(1,)), TrainConfig(seed=2))] == [1]
     with pytest.raises(InputError, match="limit of 10,000"):
         list_runs(Grid(seeds=tuple(range(10_001))), TrainConfig())
 

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from cdt_fast import TrainConfig, sweep
+from cdt_fast.cli.sweep import parse
 from cdt_fast.errors import InputError
 from cdt_fast.study.report.analysis import analyse
 from cdt_fast.study.report.results import load_results
@@ -15,6 +16,7 @@ from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.manifest import Manifest
 from cdt_fast.study.sweep.settings import SETTINGS, resolved, value_text
 from cdt_fast.study.sweep.vary import parse_axes
+from tests.helpers import episodes, tiny_trainer, write_hdf5
 from tests.test_formats import V1, V2
 
 LINE = "sweep --dataset logs.hdf5 --device cpu --steps 2 --batch-size 4 --layers 1 --out s"
@@ -49,7 +51,8 @@ def test_text_becomes_each_fields_type():
         "observation-columns=a 'b c',a",
         'reward-column="x,y",z',
     ]
-    assert parse_axes(words) == {
+    assert parse_axes([*words, "restarts=5 10,None"]) == {
+        "restarts": ((5, 10), ()),
         "learning_rate": (1e-4, 1e-3),
         "batch_size": (8,),
         "decay": ("none", "cosine"),
@@ -187,24 +190,68 @@ def test_a_varied_run_is_the_run_that_train_makes(cli, logs, tmp_path):
         assert ours[name].allclose(theirs[name], atol=1e-4), name
 
 
+def planned(line):
+    """The runs' configs, by way of the command line."""
+    arguments = parse(f"{line} --out s".split(), "")
+    config, vary = arguments.pop("config"), arguments.pop("vary")
+    return [run.config(config) for run in list_runs(Grid(**arguments), config, vary)]
+
+
+def test_flags_override_a_file_in_whatever_form_either_has_a_setting(tmp_path):
+    file = tmp_path / "a.toml"
+    file.write_text(
+        'dataset = "d.csv"\nseeds = [1, 2]\nvariant = "dt"\nwidth = 8\nsteps = 7\n'
+        "[vary]\nlearning-rate = [1e-4, 1e-3]"
+    )
+
+    def found(flags):
+        configs = planned(f"--config {file} {flags}")
+        assert {(x.steps, x.dataset) for x in configs} == {(7, str(tmp_path / "d.csv"))}
+        return [(x.seed, x.variant, x.width, x.learning_rate) for x in configs]
+
+    assert found("") == [(seed, "dt", 8, rate) for seed in (1, 2) for rate in (1e-4, 1e-3)]
+    flags = "--seed 0 --learning-rate 1 --variants bc --vary width=2,4"
+    assert found(flags) == [(0, "bc", 2, 1), (0, "bc", 4, 1)]
+
+
+@pytest.mark.parametrize("text", ['envs = ["this:A-v0"]', '[vary]\nenv = ["this:A-v0"]'])
+def test_a_file_names_no_module_as_an_axis(text, tmp_path):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(InputError, match=r"a\.toml: env"):
+        planned(f"--config {tmp_path / 'a.toml'}")
+
+
+def test_a_sweep_around_a_run_derives_anew_and_one_from_its_policy_keeps_its_variant(cli, logs):
+    tiny_trainer(logs, variant="dt", steps=10, out="a").fit()
+    configs = planned("--config a/config.json --vary steps=100,200 --seeds 3")
+    found = [(x.variant, x.seed, x.width, resolved(x)["warmup_steps"]) for x in configs]
+    assert found == [("dt", 3, 12, 10), ("dt", 3, 12, 20)]
+    assert [x.variant for x in planned("--vary init=a,none")] == ["dt", "cdt"]
+    assert "it has --context 4, not 5" in cli(f"{LINE} --init a --vary context=5")[2]
+    assert "init has the value a more than once" in cli(f"{LINE} --vary init=a,./a/")[2]
+
+
 SCRIPT = """
+import gymnasium
 import numpy as np
 from cdt_fast import DT, TrainConfig, report, sweep
 
 class Mine(DT):
     name = "mine"
 
-config = TrainConfig(dataset="logs.hdf5", device="cpu", steps=2, width=8, layers=1, out="s")
+sizes = {"device": "cpu", "steps": 2, "width": 8, "layers": 1, "eval_episodes": 1}
+config = TrainConfig(lambda: gymnasium.make("Pendulum-v1"), "logs.hdf5", out="s", **sizes)
 for _ in range(2):
     sweep(config, {"context": np.array([3])}, variants=[Mine()], seeds=np.arange(1))
-print([(x["column"], x["settings"], x["seeds"]) for x in report("s")["cells"]])
+print([(x["column"], x["env"], x["settings"], x["measure"]) for x in report("s")["cells"]])
 """
 
 
 @pytest.mark.slow
-def test_a_script_sweeps_its_own_variant_with_no_main_guard(logs, tmp_path):
+def test_a_script_sweeps_its_own_variant_and_task_with_no_main_guard(tmp_path):
+    write_hdf5(tmp_path / "logs.hdf5", episodes([5, 5], 3, 1))
     (tmp_path / "study.py").write_text(SCRIPT)
     done = subprocess.run(
         [sys.executable, "study.py"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "[('MINE', {'context': 3}, 1)]\n", done.stderr
+    assert done.stdout == "[('MINE', 'lambda()', {'context': 3}, 'return_mean')]\n", done.stderr

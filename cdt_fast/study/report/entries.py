@@ -21,15 +21,18 @@ from cdt_fast.study.sweep.settings import (
     applies,
     recorded,
     resolved,
-    value_text,
+    sources_text,
 )
+from cdt_fast.training.init import SIZES
 
 THRESHOLD = "action_error_threshold"
 # The data has a say in these, so they count only where they differ on one dataset.
 BY_DATASET = (*OF_THE_DATA, "target_return", "holdout", THRESHOLD)
 # These move last bits at most, so they tell apart only the runs that nothing else does.
 FINE = (*(x for x in CHOICES if x != "precision"), *WITHOUT_EFFECT)
-DATA, REPEAT = "data", "repeat"  # not settings: a fingerprint, and the name of a second such run
+# What a path held at the time, by its label and its key in config.json.
+CONTENTS = {"data": "fingerprint", "init_weights": "init_fingerprint"}
+REPEAT = "repeat"  # the label of a run that another before it equals in all, its seed included
 
 
 class Entry(NamedTuple):
@@ -66,6 +69,8 @@ def _planned(folder: Path, plan: manifest.Manifest) -> tuple[list[Entry], list[s
         settings = {name: x for name, x in plan.settings_of(run).items() if run.takes(name)}
         axes = run.dataset, run.env, run.variant, run.threshold, run.seed
         result = finished_result(folder / run.name)
+        if settings.get("init"):  # its sizes are that policy's, and not the preset's
+            settings |= {x: result.config.get(x) for x in SIZES} if result else {}
         entries.append(Entry(run.name, *axes, settings | dict(run.varied), result))
     varied = plan.varied
     return entries, [name for name in SETTINGS if name in varied]
@@ -74,11 +79,13 @@ def _planned(folder: Path, plan: manifest.Manifest) -> tuple[list[Entry], list[s
 def _loose(path: Path) -> Entry:
     config, folder = read_json(path), path.parent
     try:
-        variant, dataset = VARIANTS.get(config["variant"]), config["dataset"]
-        values = recorded(config) | {DATA: config["fingerprint"][:8], THRESHOLD: config[THRESHOLD]}
+        variant, dataset = VARIANTS.get(config["variant"]), sources_text(config["dataset"])
+        env = f"{function}()" if (function := config.get("env_function")) else config["env"]
+        values = recorded(config) | {THRESHOLD: config[THRESHOLD]}
+        values |= {label: config[x][:8] for label, x in CONTENTS.items() if config.get(x)}
         settings = {name: x for name, x in values.items() if applies(name, variant, dataset)}
         threshold = settings.pop(THRESHOLD, None) if variant else None
-        axes = value_text(dataset), config["env"], str(config["variant"]), threshold, config["seed"]
+        axes = dataset, env, str(config["variant"]), threshold, config["seed"]
         hash((axes, *settings.values()))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: this file is damaged ({error!r}).") from error
@@ -95,8 +102,8 @@ def _differences(entries: list[Entry]) -> list[str]:
     def count(names: list[str], by_seed: bool) -> int:
         return len({(entry.cell(names), by_seed and entry.seed) for entry in entries})
 
-    for name in (DATA, *FINE):
-        if count([*names, name], name != DATA) > count(names, name != DATA):
+    for name in (*CONTENTS, *FINE):
+        if count([*names, name], name in FINE) > count(names, name in FINE):
             names.append(name)
     seen = set()
     for entry in sorted(entries, key=lambda entry: entry.result is None):

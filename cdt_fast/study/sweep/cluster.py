@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from cdt_fast.acting.policy_file import PolicyFile, save_policy_file
+from cdt_fast.config.record import INIT
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.files import write_atomically
@@ -89,12 +91,15 @@ class RayExecutor:
             for job in jobs:
                 if id(job.data) not in stored:
                     stored[id(job.data)] = ray.put(_unmapped(job.data))
+                if job.init and id(job.init) not in stored:
+                    stored[id(job.init)] = ray.put(job.init.policy)
                 config = dataclasses.replace(
                     job.order.config, device="cuda" if self.on_gpu else "cpu"
                 )
                 order = job.order._replace(config=config, out=Path(job.order.out.name))
                 arguments = order, self._threads, stored[id(job.data)], _pack(job.order.out)
-                pending[self._task.remote(*arguments, self._simd)] = job
+                init = job.init and stored[id(job.init)]
+                pending[self._task.remote(*arguments, self._simd, init)] = job
             fits = True
             while pending:
                 fitted, fits = fits, self._most_cpus() >= self._threads
@@ -129,12 +134,20 @@ def _collect(reference: Any, out: Path) -> str | None:
 
 
 def _run_remotely(
-    order: Order, threads: int, data: Dataset, files: Files, simd: str | None = None
+    order: Order,
+    threads: int,
+    data: Dataset,
+    files: Files,
+    simd: str | None = None,
+    init: PolicyFile | None = None,
 ) -> tuple[str | None, Files]:
     if simd:
         os.environ["CDT_FAST_SIMD"] = simd
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         _unpack(files, order.out)
+        if init is not None:  # the user's path means nothing here
+            save_policy_file(Path(INIT), init)
+            order = order._replace(config=dataclasses.replace(order.config, init=INIT))
         try:
             return run_job(order, threads, data=data), _pack(order.out)
         except Interrupted:

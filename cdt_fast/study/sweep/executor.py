@@ -5,11 +5,13 @@ from typing import NamedTuple, Protocol
 
 from cdt_fast.data.store import Dataset
 from cdt_fast.study.sweep.job import Order
+from cdt_fast.training.init import Init
 
 
 class Job(NamedTuple):
     order: Order
     data: Dataset
+    init: Init | None = None  # as read from the order's --init
 
 
 class Stepped(NamedTuple):

@@ -13,6 +13,7 @@ from cdt_fast.study.sweep.arithmetic import keep_arithmetic
 from cdt_fast.study.sweep.executor import Executor
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
+from cdt_fast.study.sweep.settings import own_settings
 from cdt_fast.study.sweep.vary import checked_axes
 
 
@@ -30,12 +31,13 @@ def sweep(
 ) -> int:
     """Train a grid of runs into the folder `config.out`, or carry it on. Returns how many it has.
 
-    `config` has the settings that they share. The keywords are the command's flags, such as
-    `vary={"context": [5, 10]}` and `seeds=[0, 1, 2]`. If runs fail, the rest are done first.
+    `config` has the settings that they share. `vary={"context": [5, 10]}` overrides it, and so do
+    the command's other flags, such as `seeds=[0, 1, 2]`. If runs fail, the rest are done first.
     """
-    if config.out is None:
+    if (folder := config.out) is None:
         raise InputError("sweep needs --out, the folder for its runs.")
-    out, grid = Path(config.out).expanduser(), Grid(**axes)
+    config = TrainConfig(**own_settings(vars(config), getattr(config, "record", {})))
+    out, grid = Path(folder).expanduser(), Grid(**axes)
     if not isinstance(vary, Mapping | None):
         raise InputError('vary must be a dictionary, such as {"context": [5, 10]}.')
     vary = checked_axes((vary or {}).items())

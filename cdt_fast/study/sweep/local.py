@@ -25,8 +25,8 @@ from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT
 from cdt_fast.study.sweep import worker
 from cdt_fast.study.sweep.executor import Ended, Event, Job, Stepped
-from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.job import with_data
+from cdt_fast.study.sweep.point import Run
 from cdt_fast.training.plan import Plan
 
 PRELOADED = ("envpool", "matplotlib.figure", "tensorboard.summary.writer.record_writer")

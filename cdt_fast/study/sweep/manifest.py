@@ -10,7 +10,7 @@ from typing import Any
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder, read_json
-from cdt_fast.study.sweep.grid import Run
+from cdt_fast.study.sweep.point import Run
 from cdt_fast.study.sweep.settings import COMPARED, SETTINGS, in_order, plain, recorded, resolved
 from cdt_fast.study.sweep.vary import check_count
 
@@ -30,7 +30,7 @@ def other_setting(folder: Path, name: str, theirs: object, ours: object, advice:
 class Manifest:
     settings: dict[str, Any]  # the first run's
     runs: list[Run] = field(default_factory=list)
-    fingerprints: dict[str, str] = field(default_factory=dict)  # by `Run.data_key`
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of data and of policies
     departures: dict[str, dict[str, Any]] = field(default_factory=dict)  # from those, by folder
 
     @classmethod
@@ -78,11 +78,9 @@ class Manifest:
 
         Whatever either side varies becomes an axis of both. All else must be the same.
         """
-        objects = {(run.env, run.variant): run.objects for run in runs}  # no file holds these
-        self.runs = [
-            dataclasses.replace(run, objects=objects.get((run.env, run.variant), {}))
-            for run in self.runs
-        ]
+        # No file holds a script's own variant, which says what settings its runs take.
+        code = {x.variant: {k: y for k, y in x.objects.items() if k == "variant"} for x in runs}
+        self.runs = [dataclasses.replace(x, objects=code.get(x.variant, {})) for x in self.runs]
         names = self.varied | varied_names(runs)
         self._widen(folder, names - self.varied, shared)
         self._check_settings(folder, shared, targets)
@@ -109,7 +107,9 @@ class Manifest:
             with contextlib.suppress(InputError, FileNotFoundError):  # damaged, or not begun
                 if run.data_key not in used:
                     used[run.data_key] = recorded(read_json(folder / run.name / "config.json"))
-        before, self.fingerprints = self.fingerprints, {}
+        before = dict(self.fingerprints)
+        for run in self.runs:
+            self.fingerprints.pop(run.data_key, None)
         for number, run in enumerate(self.runs):
             own, others = defaults | self.settings_of(run), used.get(run.data_key, defaults)
             values = {name: (own if name in COMPARED else others)[name] for name in names}
@@ -130,10 +130,10 @@ class Manifest:
                     advice = "Repeat its settings" + ", add this one to --vary" * (name in SETTINGS)
                     raise other_setting(folder, name, *texts, advice)
 
-    def check_data(self, folder: Path, run: Run, fingerprint: str) -> None:
-        if self.fingerprints.setdefault(run.data_key, fingerprint) != fingerprint:
+    def check_unchanged(self, folder: Path, what: str, key: str, fingerprint: str) -> None:
+        if self.fingerprints.setdefault(key, fingerprint) != fingerprint:
             raise InputError(
-                f"{run.dataset} has changed since the sweep in {folder} began. "
+                f"{what} has changed since the sweep in {folder} began. "
                 "Restore it, or choose another --out."
             )
 

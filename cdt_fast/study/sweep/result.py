@@ -14,7 +14,11 @@ class Result:
     summary: dict[str, Any]
     curve: list[dict[str, Any]]  # the lines of metrics.jsonl
     extras: dict[str, Any]  # result.json, which only a sweep's runs have
-    release: str | None  # of cdt-fast
+    config: dict[str, Any]
+
+    @property
+    def release(self) -> str | None:
+        return self.config.get("versions", {}).get("cdt-fast")
 
 
 def finished_result(path: Path) -> Result | None:
@@ -30,5 +34,4 @@ def load_result(path: Path) -> Result:
     curve = parse_metrics(metrics, metrics.read_bytes().splitlines())
     extras = read_json(path / RESULT) if (path / RESULT).is_file() else {}
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-    release = config.get("versions", {}).get("cdt-fast")
-    return Result(read_json(path / "summary.json"), curve, extras, release)
+    return Result(read_json(path / "summary.json"), curve, extras, config)

@@ -13,11 +13,12 @@ from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import checkpoint, folder
 from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.executor import Ended, Executor, Job, Stalled
-from cdt_fast.study.sweep.grid import Run
 from cdt_fast.study.sweep.job import Order
 from cdt_fast.study.sweep.manifest import RESULT, Manifest
+from cdt_fast.study.sweep.point import Run
 from cdt_fast.study.sweep.result import finished_result
-from cdt_fast.study.sweep.settings import FIELDS, LAYOUT, OF_THE_DATA, resolved, values_text
+from cdt_fast.study.sweep.settings import FIELDS, LAYOUT, OF_THE_DATA, plain, resolved, values_text
+from cdt_fast.training.init import Init
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data
 
@@ -42,21 +43,25 @@ def sweep(
         preset = "" if "preset" in plan.varied else f" | preset {shared.preset}"
         reporter.line(f"{len(runs)} runs | {executor.description}{preset}")
 
+        inits = _load_inits(runs, shared)
+        for path, init in inits.items():
+            plan.check_unchanged(out, f"--init {path}", f"--init {path}", init.fingerprint)
         loaded = _load_datasets(runs, shared, reporter)
         jobs, failures = {}, {}
         for run in runs:
             data = loaded[run.data_key]
             if isinstance(data, Dataset):
-                plan.check_data(out, run, data.fingerprint)
+                plan.check_unchanged(out, run.dataset, run.data_key, data.fingerprint)
             if finished_result(out / run.name):
                 continue
             if isinstance(data, Dataset):
-                jobs[run] = Job(Order(run.config(shared), out / run.name, target_returns), data)
+                order = Order(run.config(shared), out / run.name, target_returns)
+                jobs[run] = Job(order, data, inits.get(plain(order.config.init)))
             else:
                 failures[run.name] = data
         if len(failures) == len(runs):
             raise InputError(next(iter(failures.values())))
-        for run in {dataclasses.replace(x, seed=0): x for x in jobs if x.varied}.values():
+        for run in {dataclasses.replace(x, seed=0): x for x in jobs if x.varied or inits}.values():
             with run.blamed():
                 executor.check(jobs[run])
         plan.save(out)
@@ -104,6 +109,17 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
     except InputError:
         aside = path.rename(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=path.parent))
         reporter.line(f"{path.name} is damaged, and begins again. Its files are in {aside}")
+
+
+def _load_inits(runs: list[Run], shared: TrainConfig) -> dict[str, Init]:
+    """The policies that runs start from, each of which must fit its runs' sizes and variants."""
+    inits: dict[str, Init] = {}
+    for run in runs:
+        if path := plain(dict(run.varied).get("init", shared.init)):
+            with run.blamed():
+                inits[path] = inits.get(path) or Init.load(Path(path).expanduser())
+                inits[path].settings(run.config(shared))
+    return inits
 
 
 def _load_datasets(

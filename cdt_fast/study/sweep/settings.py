@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cdt_fast.config import CHOICES, Layout, Settings, TrainConfig, resolve_settings
@@ -45,6 +45,10 @@ def value_text(value: Any) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
+def sources_text(dataset: str | Sequence[str]) -> str:
+    return dataset if isinstance(dataset, str) else " + ".join(dataset)
+
+
 def values_text(values: Mapping[str, Any] | Values) -> str:
     return ", ".join(f"{name}={value_text(value)}" for name, value in dict(values).items())
 
@@ -58,6 +62,12 @@ def applies(name: str, variant: Variant | None, dataset: str) -> bool:
     if name == "target_return":
         return takes_target(variant.networks)
     return variant.constrained or not name.startswith(("alpha_", "action_error_threshold"))
+
+
+def own_settings(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what an earlier run derived, such as its warm-up: each of these derives its own."""
+    derived = record.get("derived", {})
+    return {name: x for name, x in values.items() if name in FIELDS and derived.get(name, ...) != x}
 
 
 def resolved(config: TrainConfig) -> dict[str, Any]:

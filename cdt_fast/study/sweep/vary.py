@@ -5,13 +5,15 @@ import contextlib
 import csv
 import difflib
 import os
+import reprlib
 import shlex
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cdt_fast.config import CHOICES, PRESETS, TrainConfig
+from cdt_fast.config import CHOICES, PRESETS
+from cdt_fast.config.limits import checked
 from cdt_fast.errors import InputError
 from cdt_fast.study.sweep.settings import (
     AXES,
@@ -102,7 +104,11 @@ def _typed(name: str, text: str) -> Any:
     if bool in kinds:
         return {"true": True, "false": False}.get(text.lower(), text)
     if typing.get_origin(kinds[0]) is tuple:
-        return shlex.split(text)
+        return [_number(item, kinds) for item in shlex.split(text)]
+    return _number(text, kinds)
+
+
+def _number(text: str, kinds: tuple[Any, ...]) -> Any:
     for number in (int, float):
         if number in kinds:
             with contextlib.suppress(ValueError):
@@ -113,10 +119,12 @@ def _typed(name: str, text: str) -> Any:
 def _checked(name: str, value: Any) -> Any:
     from_preset = name in HYPERPARAMETERS and getattr(PRESETS["paper"], name) is not None
     try:
-        value = plain(getattr(TrainConfig(**{name: value}), name))
+        value = plain(checked(name, FIELDS[name].type, value))
     except InputError as error:
         raise InputError(f"--vary {name}: {error}") from error
     if (value is None and from_preset) or (value == "auto" and name in ("preset", *CHOICES)):
         raise InputError(f"--vary {name}: {value} stands for another value. Name that one.")
-    is_path = name not in AXES and Path in _kinds(name) and isinstance(value, str)
-    return os.path.normpath(value) if is_path else value
+    if not isinstance(value, Hashable):
+        raise InputError(f"--vary {name}: {reprlib.repr(value)} is not a number or a name.")
+    is_path = name not in AXES and Path in _kinds(name)
+    return os.path.normpath(value) if is_path and isinstance(value, str) else value
