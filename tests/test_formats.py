@@ -11,7 +11,7 @@ from cdt_fast import Policy, TrainConfig, Trainer
 from cdt_fast.data.store import open_store
 from tests.helpers import write_hdf5
 
-V1, V2 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2))
+V1, V2, V3 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2, 3))
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 
@@ -41,7 +41,7 @@ def test_a_version_2_policy_keeps_its_levels_and_ranges():
         assert policy.unfamiliar == step["unfamiliar"]
 
 
-@pytest.mark.parametrize("version", [V1, V2], ids=["1", "2"])
+@pytest.mark.parametrize("version", [V1, V2, V3], ids=["1", "2", "3"])
 def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_path):
     expected = json.loads((version / "expected.json").read_text())
     data = open_store(V1 / "store", "v1")

@@ -14,7 +14,7 @@ from cdt_fast.method.variants import VariantName
 @dataclass(frozen=True)
 class _Named(Essentials):
     variant: VariantName | None = None
-    """The method: cdt, or that of --init."""
+    """The method. By default cdt, or that of --init."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Settings from a file: TOML, or the config.json that a run left."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -9,7 +10,7 @@ import reprlib
 import tomllib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,18 +38,25 @@ def read_with_record(
     path = Path(path).expanduser()
     path = path / record.NAME if path.is_dir() else path
     fields = {x.name: x.type for kind in kinds for x in dataclasses.fields(kind)}
-    try:
+    with _blaming(path):
         content = _parsed(path)
-        if is_record := path.suffix.lower() == ".json" and "format_version" in content:
-            record.check_version(content)
-            _checked({x: content[x] for x in record.FACTS if x in content}, record.FACTS, {})
-            values = _checked(record.settings(content, path.parent, given), fields, given)
-        else:
+        if path.suffix.lower() != ".json" or "format_version" not in content:
             values = _checked(content, fields, given)
             values |= {x: beside(values[x], path.parent) for x in PATHS if x in values}
+            return values | dict(given), {}
+    record.check_version(path, content["format_version"])
+    with _blaming(path):
+        _checked({x: content[x] for x in record.FACTS if x in content}, record.FACTS, {})
+        values = _checked(record.settings(content, path.parent, given), fields, given)
+    return values | dict(given), content
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return values | dict(given), content if is_record else {}
 
 
 def _parsed(path: Path) -> dict[str, Any]:
@@ -101,7 +109,7 @@ def _value(key: str, name: str, annotation: Any, value: Any) -> Any:
         raise InputError(f"{key} must be {_wanted(annotation)}, not {reprlib.repr(value)}.")
     for item in value if isinstance(value, list) else [value]:
         if name in LIMITS and item is not None:
-            within_limits(name, item, whole=isinstance(item, int), called=key)
+            within_limits(name, item, whole=not _fits(0.5, annotation), called=key)
         if name in TASKS and ":" in (item or ""):
             raise InputError(
                 f"{key} names a module, and a file never causes an import. If you trust it, "

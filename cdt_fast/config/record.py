@@ -19,18 +19,18 @@ FACTS: dict[str, Any] = {
     **dict.fromkeys(("layout", "derived", "versions"), dict),
     **dict.fromkeys(("fingerprint", "runtime", "directory", "backend", "device", "precision"), str),
     **dict.fromkeys(("matmul", "kernels", "simd", "init_fingerprint", "env_function"), str | None),
-    **dict.fromkeys(("simulator", "sampler", "out"), str | None),
+    **dict.fromkeys(("simulator", "sampler", "out", "resumed_with"), str | None),
     "heldout_episodes": int,
 }
 # Left open, these follow from other settings or from the data.
-DERIVED = ("warmup_steps", "alpha_min", "target_return", "action_error_threshold", "holdout")
+DERIVED = ("env", "warmup_steps", "alpha_min", "target_return", "action_error_threshold", "holdout")
 
 
-def check_version(content: Mapping[str, Any]) -> None:
-    if content["format_version"] != VERSION:
+def check_version(path: Path, version: Any, newest: int = VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise InputError(
-            f"this file has format version {content['format_version']}, and this release reads "
-            f"version {VERSION}. Upgrade cdt_fast."
+            f"{path}: this file has format version {version}, and this release reads version "
+            f"{newest}. Upgrade cdt_fast."
         )
 
 

@@ -31,7 +31,7 @@ class Essentials:
     dataset: Source = "builtin:medium"
     """Your log's path, d4rl:NAME, minari:ID or builtin:NAME."""
     variant: Method | None = None
-    """The method: cdt, or that of --init."""
+    """The method. By default cdt, or that of --init."""
     steps: int | None = None
     """How long to train: 2,000 steps on a CPU, and 100,000 on a GPU."""
     out: str | Path | None = None

@@ -149,7 +149,7 @@ def find_task(name: str) -> Task:
 def _task_from_function(make: Callable[[], Any]) -> Task:
     import gymnasium
 
-    name = getattr(getattr(make, "func", make), "__name__", "task").strip("<>")
+    name = getattr(make, "__name__", type(make).__name__)
     try:
         inspect.signature(make).bind()
     except TypeError as error:
@@ -164,8 +164,9 @@ def _task_from_function(make: Callable[[], Any]) -> Task:
             )
         limit = "_max_episode_steps"  # a TimeLimit around an unregistered task has no spec
         horizon = env.get_wrapper_attr(limit) if env.has_wrapper_attr(limit) else None
-        task = _described(f"{name}()", env.observation_space, env.action_space, horizon)
-    return dataclasses.replace(task, name=name, make=make)
+        kind = type(env.unwrapped).__name__
+        task = _described(kind, env.observation_space, env.action_space, horizon)
+    return dataclasses.replace(task, make=make)
 
 
 def _described(name: str, sensors: Any, motors: Any, horizon: int | None) -> Task:

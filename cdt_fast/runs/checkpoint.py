@@ -45,8 +45,13 @@ def load_checkpoint(
     saved = _recipe(header)
     if saved.get("fingerprint") != recipe["fingerprint"]:
         raise InputError(f"{path}: this run was trained on other data.")
-    if recipe["steps"] > (end := saved["steps"]):  # an extension, which must agree up to there
-        recipe = {**recipe, "steps": end, "restarts": [x for x in recipe["restarts"] if x < end]}
+    if recipe["steps"] < (end := saved["steps"]):
+        raise InputError(
+            f"{path}: this run has --steps {end}, not {recipe['steps']}. Leave that flag out, or "
+            "give more to extend the run."
+        )
+    # An extension must agree with the run up to its end.
+    recipe = {**recipe, "steps": end, "restarts": [x for x in recipe["restarts"] if x < end]}
     for name, value in recipe.items():
         if saved.get(name) != value:
             raise InputError(

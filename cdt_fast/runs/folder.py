@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from cdt_fast.config.record import VERSION
+from cdt_fast.config.record import VERSION, check_version
 from cdt_fast.errors import InputError
 from cdt_fast.files import naming, write_atomically
 from cdt_fast.runs.board import Board
@@ -45,11 +45,7 @@ def read_json(path: Path, newest: int = VERSION) -> dict[str, Any]:
         version = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: this file is damaged, or not from cdt_fast.") from error
-    if version not in range(1, newest + 1):
-        raise InputError(
-            f"{path}: this file has format version {version}, and this release reads version "
-            f"{newest}. Upgrade cdt_fast."
-        )
+    check_version(path, version, newest)
     return content
 
 

@@ -119,10 +119,9 @@ class Checkpoints(_Duty):
 
     def on_log(self, row: Report) -> None:
         # The best goes with a checkpoint, so that no resume drops the line that it belongs to.
-        step = row["step"]
-        is_due = self.wants_state(step) or (step < self.settings.steps and self._is_best(step))
-        if row.state is not None and is_due:
-            self._save(row.state)
+        step, state = row["step"], row.state
+        if state and step < self.settings.steps and (self.wants_state(step) or self._is_best(step)):
+            self._save(state)
 
     def on_interrupt(self) -> None:
         self._save_now()
@@ -169,14 +168,16 @@ class Summary(_Duty):
 
     def on_start(self) -> None:
         plan, folder, recipe = self.plan, self.run.folder, self.plan.recipe()
-        if self.run.engine.steps_done < self.settings.steps:
+        used, path = self._used(), folder.path / "config.json"
+        if not path.exists():
+            config = vars(self.settings) | recipe | used | {"versions": package_versions()}
+            folder.write_json(path.name, config | record_extras(plan.config, recipe, plan.task))
+        elif self.run.engine.steps_done < self.settings.steps:
             (folder.path / "summary.json").unlink(missing_ok=True)  # it marks a finished run
-        if not (path := folder.path / "config.json").exists():
-            config = vars(self.settings) | recipe | self._used()
-            config |= record_extras(plan.config, recipe, plan.task)
-            folder.write_json(path.name, config | {"versions": package_versions()})
-        elif (config := read_json(path)).get("steps") != self.settings.steps:
-            folder.write_json(path.name, config | {x: recipe[x] for x in ("steps", "restarts")})
+            config = read_json(path) | {name: recipe[name] for name in ("steps", "restarts")}
+            if config.get("runtime") != used["runtime"]:
+                config["resumed_with"] = used["runtime"]
+            folder.write_json(path.name, config)
 
     def on_end(self, summary: dict[str, Any]) -> None:
         summary |= {"steps": self.run.engine.steps_done, "variant": self.plan.variant.name}

@@ -5,15 +5,16 @@ import dataclasses
 import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
+from cdt_fast.data.levels import MOST_LEVELS, Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import column_names, listing
 from cdt_fast.envs.tasks import Task
-from cdt_fast.training.units import Units, sample_rows
+from cdt_fast.training.units import Units, fit_levels, sample_rows
 
 # Two logs' extremes always differ a little. Within both of these, actions are clipped.
 SLIGHT_EXCESS, SLIGHT_SHARE = 0.1, 0.05  # of the range; of the steps
-FAR = 10  # times the old scale
+FAR, USUAL_REACH = 10, 3  # deviations
 
 
 def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFile) -> Units:
@@ -46,7 +47,34 @@ def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFi
     ]
     if _is_far(new.reward_mean, scaling.reward_mean, scaling.reward_std).any():
         notes.append("the rewards are far from what the policy knows, so check their unit")
-    return dataclasses.replace(fitted, scaling=scaling, notes=tuple(notes))
+    return dataclasses.replace(
+        fitted,
+        scaling=scaling,
+        action_levels=fit_levels(_joint_levels(data, policy), task, scaling),
+        observation_ranges=_joint_ranges(fitted, policy),
+        notes=tuple(notes),
+    )
+
+
+def _joint_levels(data: Dataset, policy: PolicyFile) -> Levels:
+    """A short log may show few of an actuator's levels, or few values of a valve."""
+    if not policy.action_levels or data.origin.get("layout", {}).get("continuous_actions"):
+        return data.action_levels
+    joint, (_, reach) = [], policy.scaling.action_span()
+    for i, (old, new) in enumerate(zip(policy.action_levels, data.action_levels, strict=True)):
+        if new and not reach[i]:  # it never moved before
+            old = (policy.scaling.action_low[i].item(),)
+        both = np.union1d(old, new or np.unique(data.actions[:, i])) if old else np.zeros(0)
+        joint.append(tuple(both.tolist()) if len(both) <= MOST_LEVELS else ())
+    return tuple(joint)
+
+
+def _joint_ranges(fitted: Units, policy: PolicyFile) -> tuple[tuple[float, ...], ...]:
+    """If the policy's file has none, its readings are taken to have had the usual spread."""
+    mean, reach = policy.scaling.observation_mean, USUAL_REACH * policy.scaling.observation_std
+    old = policy.observation_ranges or np.transpose([mean - reach, mean + reach]).tolist()
+    pairs = zip(old, fitted.observation_ranges, strict=True)
+    return tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
 
 def _is_far(now: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a `TrainConfig` to all that a run has decided before its first step."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import platform
@@ -34,8 +35,10 @@ CADENCES = ("eval_episodes", "interim_episodes", "eval_every", "log_every", "che
 
 
 def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
-    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    found = {name: installed[name] for name in names if name in installed}
+    found = {}
+    for name in names:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     return {"python": platform.python_version(), **found}
 
 
@@ -171,7 +174,9 @@ class Plan:
         """What the user should know about the data and the evaluation."""
         notes = data_notes(self.data, self.holdout) + self._task_notes
         if self.init is not None:
-            notes.append(f"starting from the {self.init.policy.variant} policy {self.init.path}")
+            notes.append(
+                f"the run starts from the {self.init.policy.variant} policy {self.init.path}"
+            )
         notes += unit_notes(self.units, self.target_return)
         if self.task is not None and self.simulator is not None:
             notes.append(

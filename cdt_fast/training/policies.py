@@ -9,7 +9,6 @@ from cdt_fast.method.declaration import acting_networks
 from cdt_fast.method.networks import weight_shapes
 from cdt_fast.training.plan import Plan
 from cdt_fast.training.readout import with_unbiased_rewards
-from cdt_fast.training.units import fit_levels, observation_ranges
 
 
 class Policies:
@@ -63,6 +62,6 @@ class Policies:
             longest_episode=plan.data.describe()["length_max"],
             steps_trained=steps_in(state),
             steps_planned=plan.settings.steps,
-            action_levels=fit_levels(plan.data, plan.task, plan.units.scaling),
-            observation_ranges=observation_ranges(plan.data),
+            action_levels=plan.units.action_levels,
+            observation_ranges=plan.units.observation_ranges,
         )

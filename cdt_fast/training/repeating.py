@@ -19,10 +19,12 @@ def record_extras(
     config: TrainConfig, recipe: Mapping[str, Any], task: Task | None
 ) -> dict[str, Any]:
     """What `config/record.py` needs to read the file back, beside the settings."""
+    inherited = config.record.get("derived", {}) if isinstance(config, Repeat) else {}
+    was_open = [x for x in DERIVED if getattr(config, x) in (None, inherited.get(x))]
     extras = {
         "init": config.init and os.fspath(config.init),
         "directory": str(Path.cwd()),
-        "derived": {name: recipe[name] for name in DERIVED if getattr(config, name) is None},
+        "derived": {name: recipe[name] for name in was_open},
     }
     return extras | ({"env": None, "env_function": task.name} if task and task.make else {})
 
@@ -49,6 +51,8 @@ def notes(config: TrainConfig, setup: Mapping[str, Any], recipe: Mapping[str, An
         causes.append("began with other weights")
     if record.get("env") != recipe["env"] and not record.get("env_function"):
         causes.append(f"had the task {record.get('env')}")
+    if record.get("resumed_with"):
+        causes.append(f"was resumed with {record['resumed_with']}")
     versions = {name: importlib.metadata.version(name) for name in ("cdt-fast", "torch")}
     earlier = recorded_setup(record) | record.get("versions", {})
     if changed := resuming.departures({**setup, **versions}, earlier):

@@ -25,6 +25,8 @@ class Units:
     target_origin: str
     action_error_threshold: float
     clipped_actions: int  # logged numbers that lie outside the task's bounds
+    action_levels: Levels
+    observation_ranges: tuple[tuple[float, ...], ...]
     notes: tuple[str, ...] = ()
 
 
@@ -59,10 +61,13 @@ def fit_units(data: Dataset, task: Task | None) -> Units:
         data.spread("rewards"),
         np.array([return_scale], np.float32),
     )
-    return Units(scaling, time_steps, target, origin, threshold, clipped)
+    levels = fit_levels(data.action_levels, task, scaling)
+    least, most = (data.statistic("observations", x).tolist() for x in ("min", "max"))
+    ranges = tuple(zip(least, most, strict=True))
+    return Units(scaling, time_steps, target, origin, threshold, clipped, levels, ranges)
 
 
-def fit_levels(data: Dataset, task: Task | None, scaling: Scaling) -> Levels:
+def fit_levels(logged: Levels, task: Task | None, scaling: Scaling) -> Levels:
     """The levels that a policy keeps to, within its actions' bounds.
 
     A task's bounds cannot say that an actuator has levels, so they do not overrule the log: its
@@ -70,13 +75,8 @@ def fit_levels(data: Dataset, task: Task | None, scaling: Scaling) -> Levels:
     """
     if task is not None and task.target_return is not None:
         return ()
-    columns = zip(data.action_levels, scaling.action_low, scaling.action_high, strict=True)
+    columns = zip(logged, scaling.action_low, scaling.action_high, strict=True)
     return tuple(tuple(np.unique(np.clip(x, low, high)).tolist()) for x, low, high in columns)
-
-
-def observation_ranges(data: Dataset) -> tuple[tuple[float, ...], ...]:
-    low, high = (data.statistic("observations", x).tolist() for x in ("min", "max"))
-    return tuple(zip(low, high, strict=True))
 
 
 def fragments(data: Dataset) -> np.ndarray:

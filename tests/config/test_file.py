@@ -61,7 +61,7 @@ def test_a_file_never_causes_an_import(parsed, tmp_path, monkeypatch):
         ('steps = "3"', "steps must be a whole number, not '3'"),
         ("seed = true", "seed must be a whole number, not True"),
         ("batch-size = 0", "batch-size must be a whole number from 1 to"),
-        ("dropout = nan", "dropout must be a number from 0 to 0.9"),
+        ("dropout = 1", "dropout must be a number from 0 to 0.9"),
         ("keep_extremes = 1", "keep_extremes must be true or false"),
         ("end_flags = [1]", "end_flags must be a list, each item text in quotes"),
         ("dataset = {actions = [1]}", "dataset must be text in quotes"),

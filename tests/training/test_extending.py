@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 def test_an_extension_learns_survives_a_kill_and_can_be_made_in_one_go(logs, tmp_path):
     run, flags = tmp_path / "run", {"log_every": 1, "learning_rate": 0.01, "batch_size": 16}
+    flags["variant"] = "dt"
     before = tiny_trainer(logs, **flags, steps=20, out=run).fit()
     flags |= {"out": run, "resume": True}
     interrupted(logs, 25, **flags, steps=60)

@@ -90,6 +90,21 @@ def test_a_range_widens_for_actions_well_outside_it_and_the_policy_hardly_moves(
         assert words in notes
 
 
+def test_levels_and_familiar_readings_cover_both_logs(tmp_path):
+    def speeds(*levels):
+        return lambda x: np.resize(np.array(levels, float), len(x))
+
+    tiny_trainer(log(u=speeds(0, 1, 2)), steps=1, variant="dt", out=tmp_path / "run").fit()
+    for new, levels in [((1,), (0, 1, 2)), ((2, 3), (0, 1, 2, 3)), (np.arange(20) / 10, ())]:
+        data = log(u=speeds(*new), v=speeds(0, 1), a=lambda x: x + 20)
+        policy = started(tmp_path / "run", data).policy()
+        assert policy.contents.action_levels == (levels, ())
+    for reading, unfamiliar in [(0, 0), (20, 0), (40, 1)]:
+        policy.reset()
+        policy.act([reading, 0, 7])
+        assert len(policy.unfamiliar) == unfamiliar
+
+
 @pytest.mark.parametrize(
     ("data", "flags", "message"),
     [

@@ -1,4 +1,9 @@
+import contextlib
 import json
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,3 +62,17 @@ def test_what_is_no_listener_is_refused_before_any_file_is_written(logs, tmp_pat
     with pytest.raises(InputError, match="a listener is"):
         tiny_trainer(logs, out=tmp_path / "run").fit(listeners=[Notes])
     assert not (tmp_path / "run").exists()
+
+
+def test_the_documented_tracker_gets_every_line(logs, tmp_path, monkeypatch, no_plots):
+    usage = (Path(__file__).parents[2] / "docs/usage.md").read_text()
+    example = re.search(r"```python\n(import wandb.*?)```", usage, re.DOTALL)[1]
+    sent = {}
+    run = SimpleNamespace(log=lambda row, step: sent.update({step: row}), summary={})
+    tracker = SimpleNamespace(init=lambda project, config: contextlib.nullcontext(run))
+    monkeypatch.setitem(sys.modules, "wandb", tracker)
+    flags = {"dataset": logs, "steps": 3, "log_every": 2, "width": 8, "variant": "dt"}
+    flags |= {"device": "cpu", "out": tmp_path / "run"}
+    exec(example.replace('dataset="builtin:dosing"', "**flags"), {"flags": flags})
+    assert sent == {row["step"]: row for row in lines(tmp_path / "run")}
+    assert list(sent) == [2, 3] and run.summary["steps"] == 3

@@ -43,7 +43,8 @@ def test_a_run_on_named_columns_comes_again_from_another_folder(cli, tmp_path, m
 
 def test_built_in_data_keeps_its_size_and_the_run_its_arithmetic(tmp_path):
     first, again = tmp_path / "first", tmp_path / "again"
-    flags = {"dataset_steps": 300, "steps": 4, "eval_episodes": 0, "batch_size": 64}
+    flags = {"dataset_steps": 300, "steps": 2, "eval_episodes": 0, "batch_size": 64}
+    flags |= {"variant": "dt", "layers": 1}
     with host.own_modes(threads=2):
         tiny_trainer("builtin:dosing", **flags, matmul="mm", out=first).fit()
     with host.own_modes(threads=1):
@@ -62,6 +63,14 @@ def test_a_run_from_a_machine_that_this_is_not_says_so(logs, tmp_path, monkeypat
     path.write_text(json.dumps(json.loads(path.read_text()) | gpu))
     (doubt,) = doubts(Trainer(TrainConfig.from_file(path)))
     assert "computed with device cuda, backend triton, precision tf32" in doubt
+
+
+def test_a_run_that_changed_its_arithmetic_on_the_way_says_so(logs, tmp_path):
+    flags = {"variant": "dt", "out": tmp_path / "run"}
+    tiny_trainer(logs, **flags, steps=1).fit()
+    tiny_trainer(logs, **flags, steps=2, resume=True, backend="reference").fit()
+    (doubt,) = doubts(Trainer(TrainConfig.from_file(tmp_path / "run")))
+    assert "was resumed with" in doubt and "backend reference" in doubt
 
 
 def test_what_a_run_left_open_follows_the_flags_that_change_it(logs, tmp_path):
