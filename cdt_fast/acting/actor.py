@@ -13,12 +13,14 @@ from cdt_fast.config import check_indexable
 from cdt_fast.engine import graph, host
 from cdt_fast.engine.runtime import Runtime
 from cdt_fast.method.declaration import Network
-from cdt_fast.method.losses import estimated_rewards, proposed_actions
+from cdt_fast.method.losses import FUSED, estimated_rewards, proposed_actions
 from cdt_fast.method.networks import EVERY_STEP, LAST_STEP, Architecture, Transformer, weight_shapes
 from cdt_fast.ops.cpu import tape
+from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Batch, Head, Weight
 
 HEADS = {"policy": proposed_actions, "reward": estimated_rewards}
+MATRICES = (".qkv", ".out", ".up", ".down")
 
 
 class _Graph(NamedTuple):
@@ -28,7 +30,7 @@ class _Graph(NamedTuple):
 
 
 class _Recording(NamedTuple):
-    inputs: list[np.ndarray]
+    inputs: list[np.ndarray]  # a batch's fields, then all else whose address the calls hold
     answer: np.ndarray
     replay: Callable[[], None]
 
@@ -43,9 +45,14 @@ class Actor:
         weights: Mapping[str, Tensor],
         runtime: Runtime,
     ) -> None:
+        def weight(role: str, name: str) -> Weight:
+            value = weights[f"{role}.{name}"].to(runtime.device)
+            if runtime.matmul == "mkl" and name.endswith(MATRICES):
+                value = value.T.contiguous().T  # MKL packs it at each call, faster in this order
+            return Weight(value)
+
         def transformer(role: str) -> Transformer:
-            names = weight_shapes(size, networks[role])
-            own = {name: Weight(weights[f"{role}.{name}"].to(runtime.device)) for name in names}
+            own = {name: weight(role, name) for name in weight_shapes(size, networks[role])}
             return Transformer(size, networks[role], own, runtime.ops)
 
         self.size, self.runtime = size, runtime
@@ -119,13 +126,22 @@ class Actor:
     @torch.no_grad()
     def _record(self, role: str, batch: Batch) -> _Recording:
         def write() -> None:
-            hidden = self._hidden(role, batch, LAST_STEP)
-            tape.run(_write, answer, HEADS[role], hidden, self.networks[role].head)
+            hidden, head = self._hidden(role, batch, LAST_STEP), self.networks[role].head
+            # The losses' kernels have the heads in them. One PyTorch op would cost far more.
+            if role == "policy" and "action_error" in FUSED:
+                kernels.action_forward(hidden, head, last, answer, kernels.empty(len(answer)))
+            elif role == "reward" and "reward_loss" in FUSED:
+                shares = kernels.empty(2, len(answer))
+                kernels.reward_forward(hidden, head, last, False, answer, shares)
+            else:
+                tape.run(_write, answer, HEADS[role], hidden, head)
 
-        answer = _room_for_answer(role, batch)
+        assert isinstance(self.runtime.ops, FusedOps)
+        kernels, answer = self.runtime.ops.kernels, _room_for_answer(role, batch)
+        last = unpadded_batch(tuple(x[:, LAST_STEP].numpy() for x in batch[:3]), 0)
         own = copy.copy(self._tape)  # calls of its own, on the buffers that all of them share
         own.record(write)
-        return _Recording([x.numpy() for x in batch], answer.numpy()[:, 0], own.replay)
+        return _Recording([x.numpy() for x in (*batch, *last)], answer.numpy()[:, 0], own.replay)
 
     def _from_graph(self, role: str, batch: Batch) -> np.ndarray:
         """One graph serves fewer episodes too: the rows left over are computed and ignored."""

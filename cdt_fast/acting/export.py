@@ -81,7 +81,7 @@ class _Step(torch.nn.Module):
         parts += [step.unfamiliar(rules, observation), actions[0]]
         next_state = torch.cat([part.double() for part in parts])
         # A graph cannot raise. A NaN or an overflow gives NaN actions, and the state as it came.
-        is_fine = (next_state.sum() + applied.double().sum()).isfinite()
+        is_fine = (next_state.sum() + applied.double().sum()).abs() < torch.inf
         next_state = torch.where(is_fine, next_state, state)
         action = torch.where(is_fine, actions[0], torch.nan)
         return (action, next_state, next_state[1:2].float(), earned)[: len(self.outputs)]

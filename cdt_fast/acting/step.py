@@ -99,7 +99,7 @@ def act(
 
     actions = user_actions(xp, rules, networks("policy", window, *span))
 
-    window[:, -1, -motors:] = scaled_actions(xp, rules, actions)
+    window = _ending_in(xp, rules, window, actions)
     now = _after_reward(rules, networks, earned, window, span)
     return actions, State(step + 1, now, earned, banked, window)
 
@@ -112,8 +112,7 @@ def overrides(xp: Any, rules: Rules, state: State, applied: Array) -> Any:
 
 def amend(xp: Any, rules: Rules, networks: Networks, state: State, applied: Array) -> State:
     """The state, had the last actions been these [N, A]."""
-    window = state.window * 1  # a copy, in both libraries
-    window[:, -1, -applied.shape[1] :] = scaled_actions(xp, rules, applied)
+    window = _ending_in(xp, rules, state.window, applied)
     if rules.reward_source != "model":
         return state._replace(window=window)
     span = span_at(rules, time_at(rules, _excess(state.step, 1)))
@@ -160,6 +159,12 @@ def span_at(rules: Rules, time: Any) -> tuple[Any, Any]:
 def columns(window: Array, motors: int) -> tuple[Array, Array, Array]:
     """Its returns-to-go, observations and actions."""
     return window[..., 0], window[..., 1:-motors], window[..., -motors:]
+
+
+def _ending_in(xp: Any, rules: Rules, window: Array, actions: Array) -> Array:
+    """A copy, with these as its last actions."""
+    kept = window.reshape(len(window), -1)[:, : -actions.shape[1]]
+    return xp.concatenate([kept, scaled_actions(xp, rules, actions)], 1).reshape(window.shape)
 
 
 def _after_reward(

@@ -32,10 +32,9 @@ def exported(tmp_path):
     "flags",
     [
         {},
-        {"variant": "dt"},
         {"variant": "bc", "layers": 1},
         {"context": 1, "layers": 1},
-        {"context": 30, "heads": 3, "layers": 3},
+        {"variant": "dt", "context": 30, "heads": 3, "layers": 3},
     ],
 )
 def test_the_onnx_file_acts_like_the_policy(flags, exported):
@@ -81,7 +80,7 @@ def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_p
 
 
 def test_the_lines_that_export_prints_run_without_torch(logs, tmp_path, cli):
-    trainer = tiny_trainer(logs, steps=3, out=tmp_path / "run")
+    trainer = tiny_trainer(logs, steps=3, layers=1, out=tmp_path / "run")
     trainer.fit()
     status, out, _ = cli("export run --out deploy/a.onnx")
     assert status == 0

@@ -123,9 +123,10 @@ def test_a_dt_policy_asks_for_its_reward(logs):
         ({"position": 1}, "array of numbers"),
     ],
 )
+@pytest.mark.parametrize("variant", ["cdt", "bc"])
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_a_bad_observation_is_refused_and_harms_nothing(bad, message, logs):
-    trainer = shaken(logs)
+def test_a_bad_observation_is_refused_and_harms_nothing(bad, message, variant, logs):
+    trainer = shaken(logs, variant=variant)
     harmed, spared = trainer.policy(), trainer.policy()
     for observation in OBSERVATIONS[:6]:
         assert np.array_equal(harmed.act(observation), spared.act(observation))

@@ -113,7 +113,9 @@ def test_the_matrix_library_follows_the_processor(amd, levels, expected, monkeyp
 
 @pytest.mark.parametrize("library", matmul.libraries())
 @pytest.mark.parametrize("shards", [1, 2, 5])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 2), (251, 7, 1), (1999, 33, 515)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 2, 2), (3, 1, 4), (251, 7, 1), (1999, 33, 515)]
+)
 def test_each_library_does_a_linear_layers_products(library, shards, rows, inputs, outputs):
     kernels = CpuKernels("portable", library, "fp32", shards)
     generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,8 @@ from cdt_fast import _C
 from cdt_fast.ops.cpu import tape
 
 MIN_ROWS_PER_SHARD = 16  # below this, a thread would spend its time packing the weights
+# Acting on one observation makes such products, where a call through PyTorch outweighs the work.
+FEW_ROWS, FEW_PRODUCTS = 64, 2**20
 
 
 @functools.cache
@@ -62,7 +64,9 @@ def _bf16(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
 
 
 def _matrix(x: Tensor) -> tuple[int, int, bool]:
-    return x.data_ptr(), max(x.stride()), x.stride(1) != 1
+    transposed = x.stride(1) != 1
+    length = x.shape[0 if transposed else 1]  # a lone row's stride may be anything
+    return x.data_ptr(), max(*x.stride(), length), transposed
 
 
 def multiply(
@@ -70,10 +74,14 @@ def multiply(
 ) -> None:
     """out = a @ b, or out += a @ b. `library` may also be "bf16"; `native` is a SIMD level."""
     (m, k), n = a.shape, b.shape[1]
+    is_tiny = a.stride(1) == 1 and m <= FEW_ROWS and m * n * k <= FEW_PRODUCTS
+    if is_tiny and library == "onednn":
+        library = "mkl" if _mkl() else "mm"
     if library == "mkl":
+        shards = 1 if is_tiny else shards
         product = shards, _mkl(), m, n, k, _matrix(a), _matrix(b), out.data_ptr()
-        if a.stride(1) == 1 and m >= MIN_ROWS_PER_SHARD * shards:
-            return tape.run(native.matmul_by_rows, *product, out.stride(0), add)
+        if is_tiny or (a.stride(1) == 1 and m >= MIN_ROWS_PER_SHARD * shards):
+            return tape.run(native.matmul_by_rows, *product, max(out.stride(0), n), add)
         is_weight_gradient = a.stride(0) == b.stride(1) == 1 and out.is_contiguous() and not add
         if is_weight_gradient and a.stride(1) > 1 and k >= MIN_ROWS_PER_SHARD * shards:
             partials = tape.empty(max(shards - 1, 1), m, n)
