@@ -21,6 +21,7 @@ from cdt_fast.ops.interface import Batch, Head, Weight
 
 HEADS = {"policy": proposed_actions, "reward": estimated_rewards}
 MATRICES = (".qkv", ".out", ".up", ".down")
+SMALL_WINDOWS = 2**14  # numbers in all; with more, recording again costs little beside the work
 
 
 class _Graph(NamedTuple):
@@ -110,12 +111,13 @@ class Actor:
         return Batch(*(field.to(self.runtime.device) for field in batch))
 
     def _from_tape(self, role: str, recent: tuple[np.ndarray, ...], first_step: int) -> np.ndarray:
-        """Each length of window has its recording, which serves later episodes too."""
-        count, steps = recent[0].shape
-        recording = self._recordings.get((role, steps))
-        if recording is None or len(recording.answer) != count:
+        """Small windows keep a recording for each length, which serves later episodes too."""
+        count, steps = shape = recent[0].shape
+        key = role, steps if count * steps * self.size.features <= SMALL_WINDOWS else 0
+        recording = self._recordings.get(key)
+        if recording is None or recording.inputs[0].shape != shape:
             recording = self._record(role, unpadded_batch(recent, first_step))
-            self._recordings[role, steps] = recording
+            self._recordings[key] = recording
         else:
             fixed = recording.inputs
             fixed[0][...], fixed[1][...], fixed[2][...] = recent

@@ -98,23 +98,22 @@ class _Step(torch.nn.Module):
 
 
 def _make_lazy(where: ir.Node) -> None:
-    """Turns a Where into an If, whose first branch takes all the nodes that nothing else needs."""
-    graph, (_, costly, cheap) = where.graph, where.inputs
+    """Swaps a Where for an If, whose first branch takes all the nodes that nothing else needs."""
+    graph, (condition, costly, cheap), (result,) = where.graph, where.inputs, where.outputs
     assert isinstance(graph, ir.Graph) and where.op_type == "Where"
-    branches = {"then_branch": [ir.node("Identity", [costly])]}
-    branches["else_branch"] = [ir.node("Identity", [cheap])]
-    where.resize_inputs(1)
+    choice, then = ir.node("If", [condition]), [ir.node("Identity", [costly])]
+    graph.insert_before(where, choice)
+    ir.convenience.replace_all_uses_with(result, choice.outputs[0])
+    graph.remove(where, safe=True)
     for node in reversed(graph):
         users = {user for value in node.outputs for user in value.consumers()}
-        is_output = any(value.is_graph_output() for value in node.outputs)
-        if not is_output and users.issubset(branches["then_branch"]):
+        if users.issubset(then) and not any(value.is_graph_output() for value in node.outputs):
             graph.remove(node)
-            branches["then_branch"].insert(0, node)
-    where.op_type = "If"
-    for name, nodes in branches.items():
-        (result,) = nodes[-1].outputs
-        result.name, result.type, result.shape = name, where.outputs[0].type, where.outputs[0].shape
-        where.attributes.add(ir.AttrGraph(name, ir.Graph([], [result], nodes=nodes, name=name)))
+            then.insert(0, node)
+    for name, nodes in (("then_branch", then), ("else_branch", [ir.node("Identity", [cheap])])):
+        (last,) = nodes[-1].outputs
+        last.name, last.type, last.shape = name, result.type, result.shape
+        choice.attributes.add(ir.AttrGraph(name, ir.Graph([], [last], nodes=nodes, name=name)))
 
 
 def export_onnx(contents: PolicyFile, path: Path) -> None:

@@ -32,6 +32,8 @@ MAX_TIME_STEPS = 4_096
 FAMILIAR_MARGIN = 0.25  # of a reading's range in training, on either side
 FAMILIAR_DEVIATIONS = 8  # for a file that has no ranges
 
+Ranges = tuple[tuple[float, ...], ...]  # each reading's least and greatest
+
 
 @dataclass(frozen=True)
 class PolicyFile:
@@ -50,7 +52,7 @@ class PolicyFile:
     steps_trained: int = 0
     steps_planned: int = 0
     action_levels: Levels = ()  # this and the next are empty in files that did not record them
-    observation_ranges: tuple[tuple[float, ...], ...] = ()  # each reading's least and greatest
+    observation_ranges: Ranges = ()
 
     @property
     def takes_target(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cdt_fast.acting.policy_file import MAX_TIME_STEPS
+from cdt_fast.acting.policy_file import MAX_TIME_STEPS, Ranges
 from cdt_fast.data.levels import Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
@@ -26,7 +26,7 @@ class Units:
     action_error_threshold: float
     clipped_actions: int  # logged numbers that lie outside the task's bounds
     action_levels: Levels
-    observation_ranges: tuple[tuple[float, ...], ...]
+    observation_ranges: Ranges
     notes: tuple[str, ...] = ()
 
 

@@ -66,6 +66,8 @@ def test_the_onnx_file_acts_like_the_policy(flags, exported):
 def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_path):
     _, session, arrays = exported(layers=1)
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()  # no path of this machine
+    nodes = pytest.importorskip("onnx").load(tmp_path / "policy.onnx").graph.node
+    assert [x.op_type for x in nodes].count("Softmax") == 2  # a third pass is for overrides alone
     inputs = {
         "observation": np.float32(arrays["observations"][0]),
         "target_return": np.ones(1, "f"),

@@ -78,6 +78,15 @@ def test_the_graphed_path_serves_fewer_and_more_episodes(logs, monkeypatch):
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
+@pytest.mark.parametrize("count", [1, 700])
+def test_a_later_episode_is_played_like_the_first(count, logs):
+    policy, played = shaken(logs).policy(), []
+    for sign in (1, -1, 1):
+        policy.reset()
+        played.append([policy.act(np.tile(sign * x, (count, 1))) for x in OBSERVATIONS[:6]])
+    assert np.array_equal(played[0], played[2]) and not np.allclose(played[0], played[1])
+
+
 def test_a_saved_policy_acts_like_the_trainers(logs, tmp_path):
     trainer = shaken(logs, steps=2, out=tmp_path / "run")
     trainer.fit()
