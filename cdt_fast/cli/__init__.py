@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
 def _run(name: str, args: list[str]) -> None:
     command = importlib.import_module(f"cdt_fast.cli.{name}")
     try:
-        command.run(_parse(command, args, f"cdt-fast {name}"))
+        command.run(_parse(command, _with_formula_bound(args), f"cdt-fast {name}"))
     except CdtError as error:
         _fail(str(error), error.status)
     except BrokenPipeError:  # as under `| head`
@@ -52,6 +52,16 @@ def _run(name: str, args: list[str]) -> None:
         _fail(f"{stop}.", stop.status)
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
+
+
+def _with_formula_bound(args: list[str]) -> list[str]:
+    """Most formulas begin with a minus, which the parser would take for the next flag."""
+    bound: list[str] = []
+    for arg in args:
+        if bound[-1:] in (["--reward-formula"], ["--reward_formula"]) and arg[:2] != "--":
+            arg = f"{bound.pop()}={arg}"
+        bound.append(arg)
+    return bound
 
 
 def _parse(command: ModuleType, args: list[str], prog: str) -> Any:

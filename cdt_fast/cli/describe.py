@@ -7,6 +7,7 @@ import tyro
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.outputs import output_path
 from cdt_fast.config import Layout
+from cdt_fast.errors import InputError
 
 MOST_ACTIONS_LISTED = 32
 
@@ -15,7 +16,7 @@ MOST_ACTIONS_LISTED = 32
 class Options:
     """Print a dataset's figures."""
 
-    source: tyro.conf.Positional[str]
+    source: tyro.conf.Positional[tuple[str, ...]]
     """What train's --dataset takes."""
     layout: Annotated[Layout, tyro.conf.OmitArgPrefixes]
     env: str | None = None
@@ -31,6 +32,8 @@ class Options:
 def run(options: Options) -> None:
     from cdt_fast.data.sources import load_dataset
 
+    if not options.source:
+        raise InputError("describe needs a dataset: a path, d4rl:NAME, minari:ID or builtin:NAME.")
     plot = options.plot and output_path("--plot", options.plot, ".png")
     with ConsoleReporter(stdout_is_json=options.json) as reporter:
         layout = options.layout.layout()

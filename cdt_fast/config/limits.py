@@ -35,6 +35,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "interim_episodes": (1, 1_000),
     "episodes": (1, 1_000),
     "episode_steps": (1, 2**31 - 1),
+    "max_gap": (1e-12, 1e30),
     "holdout": (0, 0.5),
     "workers": (1, 1_024),
     "threads": (1, 1_024),

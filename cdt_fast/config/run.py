@@ -20,7 +20,7 @@ if typing.TYPE_CHECKING:
     Method = str | Any  # from Python, also a Variant
     Env = str | Callable[[], Any]  # from Python, also a function that makes one
 else:
-    Source = str | Path
+    Source = str | Path | tuple[str, ...]
     Method = Env = str
 
 
@@ -29,7 +29,7 @@ class Essentials:
     env: Env | None = None
     """hopper, halfcheetah, walker2d or a Gymnasium id. By default the data's, if any."""
     dataset: Source = "builtin:medium"
-    """Your log's path, d4rl:NAME, minari:ID or builtin:NAME."""
+    """Your log's path, d4rl:NAME, minari:ID or builtin:NAME; or several."""
     variant: Method | None = None
     """The method. By default cdt, or that of --init."""
     steps: int | None = None

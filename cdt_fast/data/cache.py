@@ -49,7 +49,7 @@ def file_digest(path: Path) -> str:
 
 
 def temporary_store(
-    source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any], review: Review
+    source: str, chunks: Iterable[Chunk], facts: Mapping[str, Any], review: Review | None = None
 ) -> Dataset:
     """Its files are unlinked at once, and last as long as they are mapped."""
     with tempfile.TemporaryDirectory(dir=scratch_folder(), ignore_cleanup_errors=True) as folder:

@@ -11,17 +11,25 @@ from types import ModuleType
 import h5py
 
 from cdt_fast.data.readers import Reading, minari
-from cdt_fast.data.readers.columns import by_number
+from cdt_fast.data.readers.names import by_number
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
-FORMATS = "HDF5, NPZ, CSV, Parquet, a pickle, a Minari folder, or a folder of CSV or Parquet files"
+FORMATS = (
+    "CSV, Parquet, an Excel workbook, JSON Lines, a folder of such tables, HDF5, NPZ, a pickle, "
+    "or a Minari folder"
+)
+PACKED = "", ".gz", ".bz2", ".zst"
 SIGNATURES = {b"PK\x03\x04": "npz", b"PAR1": "parquet", b"\x80": "pickles", b"\x89HDF": "hdf5"}
 ENDINGS = {
-    "csv": tuple(x + y for x in (".csv", ".tsv", ".txt") for y in ("", ".gz", ".bz2", ".zst")),
+    "csv": tuple(x + y for x in (".csv", ".tsv", ".txt") for y in PACKED),
+    "jsonl": tuple(x + y for x in (".jsonl", ".ndjson") for y in PACKED),
+    "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
     "parquet": (".parquet", ".pq"),
     "pickles": (".pkl", ".pickle"),
 }
+# A folder's tables are of the first of these kinds that it has; others are often copies or notes.
+TABLES = ("csv", "parquet"), ("workbook",), ("jsonl",)
 # In a folder of tables, these may hold steps that would be missed.
 OTHER_DATA = {
     *(".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".xlsx", ".xls", ".ods", ".feather", ".arrow"),
@@ -57,7 +65,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Chunk]:
             reading.ledger.parts_are = "files"
             reading.facts["unused_files"] = [str(file.relative_to(path)) for file in others[:1_000]]
             for table in tables:
-                yield from _reader(table, ("csv", "parquet")).read(table, reading)
+                yield from _reader(table, sum(TABLES, ())).read(table, reading)
     except MemoryError as error:
         raise InputError(
             f"{path}: reading it takes more memory than there is. It may be damaged."
@@ -94,15 +102,14 @@ def _folder(path: Path) -> tuple[list[Path], list[Path]]:
             if file.is_file() and (file.resolve() not in files or not file.is_symlink()):
                 files[file.resolve()] = file  # a link such as latest.csv adds no steps
 
-    tables: list[Path] = []
-    others: list[Path] = []
-    for file in sorted(files.values(), key=by_number):
-        name = file.name.lower()
-        is_table = name.endswith((*ENDINGS["csv"], *ENDINGS["parquet"]))
-        is_note = name.endswith(".txt") and not _has_rows(file)
-        (tables if is_table and not is_note else others).append(file)
-    if not tables:
-        raise InputError(f"{path}: this folder has no Minari dataset, and no CSV or Parquet files.")
+    ordered = sorted(files.values(), key=by_number)
+    found = ([file for file in ordered if _is_table(file, kinds)] for kinds in TABLES)
+    if not (tables := next(filter(None, found), None)):
+        raise InputError(
+            f"{path}: this folder has no Minari dataset, and no CSV or Parquet files, workbooks or "
+            "JSON Lines."
+        )
+    others = sorted(set(ordered).difference(tables), key=by_number)
     namesakes: dict[tuple[str, int], Path] = {}
     for file in tables:
         first = namesakes.setdefault((file.name, file.stat().st_size), file)
@@ -112,10 +119,16 @@ def _folder(path: Path) -> tuple[list[Path], list[Path]]:
         is_log = file.suffix.lower() in ("", ".log", ".dat", ".tab") and _has_rows(file)
         if is_log or OTHER_DATA.intersection(Path(file.name.lower()).suffixes):
             raise InputError(
-                f"{file}: it may hold steps, but of a folder only CSV and Parquet files are read. "
-                f"Save it as one of those, or move it out of {path}."
+                f"{file}: it may hold steps, but it is not of the kind of {tables[0].name}. Save "
+                f"it as that, or move it out of {path} and give --dataset both."
             )
     return tables, others
+
+
+def _is_table(path: Path, kinds: tuple[str, ...]) -> bool:
+    name = path.name.lower()
+    is_named = any(name.endswith(ENDINGS[kind]) for kind in kinds)
+    return is_named and not (name.endswith(".txt") and not _has_rows(path))
 
 
 def _has_rows(path: Path) -> bool:
@@ -144,8 +157,8 @@ def _reader(path: Path, allowed: tuple[str, ...] | None = None) -> ModuleType:
         raise InputError(f"{path}: this is a web page. The download probably failed; try it again.")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path}: this is a Git LFS pointer. Fetch the file with git lfs pull.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path}: spreadsheets are not read. Save the sheet as CSV.")
+    if path.suffix.lower() in ENDINGS["workbook"]:  # it is a ZIP archive, as NPZ is
+        names = ["workbook"]
     names += ["hdf5"] if h5py.is_hdf5(path) else []
     names += [name for name, endings in ENDINGS.items() if path.name.lower().endswith(endings)]
     if not names or (allowed and names[0] not in allowed):

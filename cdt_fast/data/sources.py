@@ -15,6 +15,7 @@ from cdt_fast.data import d4rl, readers
 from cdt_fast.data.builtin import builtin_name, load_builtin
 from cdt_fast.data.cache import cached_store, file_digest, temporary_store
 from cdt_fast.data.files import files_of, read_path
+from cdt_fast.data.joining import joined
 from cdt_fast.data.readers import Reading, minari
 from cdt_fast.data.readers.arrays import read_objects
 from cdt_fast.data.readers.review import SourceReview
@@ -22,6 +23,8 @@ from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
+
+NAMED = str, os.PathLike, Dataset
 
 
 def _source_id(source: Source) -> str:
@@ -31,11 +34,26 @@ def _source_id(source: Source) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else IN_MEMORY
 
 
+def _listed(source: Source) -> list[Source]:
+    """The sources that `source` stands for. A list of dictionaries is one, of episodes."""
+    if isinstance(source, list | tuple) and any(isinstance(x, NAMED) for x in source):
+        return [inner for part in source for inner in _listed(part)]
+    return [source]
+
+
+def _is_read(source: Source) -> bool:
+    return isinstance(source, Dataset) or _is_builtin(source)
+
+
+def _is_builtin(source: Source) -> bool:
+    return isinstance(source, str) and source.startswith("builtin:")
+
+
 def source_name(source: Source, env: str | None) -> str:
     """How a source is stated to the user."""
-    if isinstance(source, str) and source.startswith("builtin:"):
-        return builtin_name(source, env)
-    return _source_id(source)
+    return " + ".join(
+        builtin_name(str(x), env) if _is_builtin(x) else _source_id(x) for x in _listed(source)
+    )
 
 
 def load_dataset(
@@ -48,21 +66,32 @@ def load_dataset(
     """Open a dataset, downloading, recording or converting it on first use.
 
     `source` is what `--dataset` takes, or a dictionary of arrays, or a list with one an episode.
+    A list of paths, ids or loaded datasets gives one dataset, with the episodes of each in turn.
     `env` and `steps` are a built-in set's task and size. `layout` takes the fields of `Layout`.
     """
-    reading = Reading(Layout(**layout), reporter)
-    flags = {name: x for name, x in reading.layout.layout().items() if x}
-    data = _load(source, env, steps, reading)
-    origin = data.origin or {"dataset": _source_id(source), "layout": flags}
-    return dataclasses.replace(data, origin=origin)
+    asked, sources = Layout(**layout), _listed(source)
+    # Each flag goes to the sources that can take it. If none can, the first says so.
+    has_files, has_builtin = not all(map(_is_read, sources)), any(map(_is_builtin, sources))
+    parts = []
+    for one in sources:
+        reading = Reading(Layout() if has_files and _is_read(one) else asked, reporter)
+        data = _load(one, env, None if has_builtin and not _is_builtin(one) else steps, reading)
+        origin = data.origin or {"dataset": _source_id(one), "layout": asked.stated()}
+        parts.append(dataclasses.replace(data, origin=origin))
+    if len(parts) == 1:
+        return parts[0]
+
+    names = [x for part in parts for x in _listed(part.origin["dataset"])]
+    is_kept = IN_MEMORY not in names and not callable(asked.reward_formula)
+    data = joined(parts, " + ".join(x.source for x in parts), asked.continuous_actions, is_kept)
+    flags = asked.stated() or parts[0].origin["layout"]
+    return dataclasses.replace(data, origin={"dataset": names, "layout": flags})
 
 
 def _load(source: Source, env: str | None, steps: int | None, reading: Reading) -> Dataset:
     reporter = reading.reporter
     scheme, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
-    if (
-        isinstance(source, Dataset) or (name and scheme == "builtin")
-    ) and reading.layout != Layout():
+    if _is_read(source) and reading.layout != Layout():
         raise InputError(
             f"{_source_id(source)} is already read, so it takes no column or end flags."
         )
@@ -92,6 +121,8 @@ def _load(source: Source, env: str | None, steps: int | None, reading: Reading) 
 def _cached(
     content: Any, source: str, read: Callable[[], Iterator[Chunk]], reading: Reading
 ) -> Dataset:
+    if callable(reading.layout.reward_formula):  # nothing tells when a function would change
+        return temporary_store(source, read(), reading.facts, SourceReview(source, reading))
     recipe = json.dumps([readers.VERSION, content, dataclasses.asdict(reading.layout)])
     key = f"file-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
     return cached_store(key, source, read, reading.facts, SourceReview(source, reading))

@@ -26,8 +26,20 @@ VALUES = STEP_ARRAYS[1:]  # those that a source supplies
 REMARKS = {
     "ends_from": "episodes are told apart by {}",
     "ordered_by": "the rows were put in order by {}",
+    "date_order": "dates are read in the order {}",
+    "time_gaps": "{:,} gap(s) in time end an episode",
+    "clock_changes": "the clock was put back {:,} time(s), and the rows go on through that",
+    "rows_of_doubled_hours": "{:,} row(s) are left out, of an hour that came twice in no order",
+    "repeated_rows": "{:,} row(s) repeat others, and are left out",
+    "clashing_rows": "{:,} row(s) have the time of another with other values, and are left out",
+    "untimed_rows": "{:,} row(s) have no time, and are left out",
+    "unit_rows": "{:,} row(s) below the header hold units, and are not steps",
+    "held_readings": "bad readings, held at the last good value of their episode: {}",
+    "bad_readings": "bad readings: {}",
+    "dropped_rows": "{:,} row(s) with a bad reading are left out, and no episode runs across one",
     "closing_rows": "{:,} closing observation(s) have no action, so they are not steps",
     "unused_columns": "not used: {}",
+    "unused_sheets": "sheets that were not read: {}",
     "unused_files": "files that are not tables, and were not read: {}",
 }
 TRUE_ENDS_FROM = {
@@ -126,16 +138,33 @@ class Dataset:
             "observation_fields": self.fields("observation"),
             "action_fields": self.fields("action"),
             "env": (self.manifest.get("task") or {}).get("env_id"),
-            **{name: self.manifest.get(name) for name in ("reward_column", *REMARKS)},
+            **{
+                name: self.manifest.get(name)
+                for name in ("reward_column", "time_step", "parts", *REMARKS)
+            },
         }
 
-    def remarks(self) -> list[str]:
+    def how_it_was_read(self) -> list[str]:
         """What the reader took as the reward and as the ends, and all that it left out."""
         facts = self.manifest
         said = [f"the reward is {facts['reward_column']}"] if "reward_column" in facts else []
+        if facts.get("time_step"):
+            unit = "" if facts.get("times") == "numbers" else " s"
+            said.append(f"rows are {facts['time_step']:.4g}{unit} apart")
         for name, text in REMARKS.items():
             if value := facts.get(name):
+                if isinstance(value, dict):
+                    value = [f"{count:,} in {column}" for column, count in value.items()]
                 said.append(text.format(listing(value) if isinstance(value, list) else value))
+        for part in facts.get("parts", ()):
+            said.append(
+                "; ".join([f"{part['steps']:,} steps of {part['source']}", *part["remarks"]])
+            )
+        return said
+
+    def remarks(self) -> list[str]:
+        """All that a user should check before training."""
+        said, facts = self.how_it_was_read(), self.manifest
         true = int(self.terminated.sum())
         said.append(
             f"{true:,} episode(s) truly ended and {len(self.terminated) - true:,} timed out or "
@@ -184,7 +213,8 @@ def _from_version_1(data: Dataset) -> Dataset:
     """It kept only where episodes end, as a lone `done` flag does."""
     endings = np.full(len(data.episode_starts) - 1, Ending.DONE)
     endings[-1] = Ending.CUT if data.manifest["unfinished_steps"] else Ending.DONE
-    terminated, word = true_ends(endings, data.episode_starts, data.rewards)
+    starts = data.episode_starts
+    terminated, word = true_ends(endings, starts[1:], np.diff(starts), data.rewards)
     added = {"true_ends_from": word, "action_levels": action_levels(data.actions)}
     return dataclasses.replace(data, terminated=terminated, manifest=data.manifest | added)
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from cdt_fast.data import store
+from cdt_fast.data.arrangement import Arrangement
 from cdt_fast.data.endings import Ending, true_ends
 from cdt_fast.data.levels import action_levels
 from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
@@ -21,18 +22,14 @@ MAX_MAGNITUDE = 1e30  # leaves float32 room for differences and for returns
 Statistics = dict[str, dict[str, list[float]]]
 
 
-class Arrangement(NamedTuple):
-    order: np.ndarray | None  # the rows to keep; None for all, as they came
-    ends: np.ndarray  # the step after each finished episode
-    endings: np.ndarray  # the `Ending` of each
-    cuts: np.ndarray = np.zeros(0, np.int64)  # further ends, which part an episode into pieces
-    choice: str | None = None  # of --true-ends
-
-
 class Review(Protocol):
     """For a source whose episodes, and whose faults, are known only after its last row."""
 
-    def arrange(self) -> Arrangement: ...
+    @property
+    def true_ends(self) -> str | None: ...
+
+    def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
+        """It may write to the arrays, and must then give an order."""
 
     def check(
         self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray
@@ -122,8 +119,14 @@ def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Writte
         statistics = {name: writer.finish() for name, writer in writers.items()}
     if not steps:
         raise InputError(f"{source}: there are no steps in it.")
-    arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in VALUES}
-    arrangement = Arrangement(None, np.concatenate(ends), np.concatenate(endings))
+    arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r+") for name in VALUES}
+    is_finished = any(steps in x[-1:] for x in ends)
+    if not is_finished:
+        ends.append(np.array([steps]))
+        endings.append(np.array([Ending.CUT]))
+    stops = np.concatenate(ends)
+    spans = np.diff(stops, prepend=0)
+    arrangement = Arrangement(None, stops, np.concatenate(endings), spans, is_finished)
     return _Written(arrays, statistics, [x.hash for x in writers.values()], arrangement)
 
 
@@ -133,7 +136,7 @@ def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) ->
     pieces = len(order) * first.arrays["observations"].shape[1] // (1 << 21) + 1
     chunks = (
         Chunk._make([*(x[rows] for x in first.arrays.values()), np.zeros(len(rows), bool), None])
-        for rows in np.array_split(order, pieces)
+        for rows in np.array_split(order, min(pieces, len(order)))
     )
     return _write_values(folder, source, chunks)
 
@@ -147,25 +150,22 @@ def write_store(
 ) -> None:
     """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
     written = _write_values(folder, source, chunks)
-    order, ends, endings, cuts, choice = written.arrangement if review is None else review.arrange()
-    if order is not None:
-        written = _rewritten(folder, source, written, order)
-    rewards = written.arrays["rewards"]
-    unfinished = len(rewards) - int(max(ends.max(initial=0), cuts.max(initial=0)))
-    if ends.max(initial=0) < len(rewards):
-        ends, endings = np.append(ends, len(rewards)), np.append(endings, Ending.CUT)
-    is_true, word = true_ends(endings, np.append(0, ends), rewards, choice)
-    starts = np.append(0, np.union1d(ends, cuts))
+    plan = written.arrangement if review is None else review.arrange(written.arrays)
+    if plan.order is not None:
+        written = _rewritten(folder, source, written, plan.order)
+    starts, rewards = plan.starts, written.arrays["rewards"]
     if review is not None:
         review.check(written.arrays, written.statistics, starts)
     np.save(folder / "episode_starts.npy", starts)
     np.save(folder / "returns_to_go.npy", store.returns_to_go(rewards, starts))
-    np.save(folder / "terminated.npy", np.isin(starts[1:], ends[is_true]))
+    choice = None if review is None else review.true_ends
+    terminated, word = true_ends(plan.endings, plan.ends, plan.spans, rewards, choice)
+    np.save(folder / "terminated.npy", terminated)
 
     manifest = {
         "version": VERSION,
         "fingerprint": store.fingerprint(written.hashes, starts),
-        "unfinished_steps": unfinished,
+        "unfinished_steps": 0 if plan.is_finished else int(starts[-1] - starts[-2]),
         "statistics": written.statistics,
         "true_ends_from": word,
         "action_levels": action_levels(written.arrays["actions"]),

@@ -116,7 +116,10 @@ class Plan:
         episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
         episodes = episodes if self.simulator else 0
         self.size, self.bytes_needed = self._sized(settings, dims, units.time_steps, episodes)
-        subject = task.name if task else Path(data.origin["dataset"]).stem
+        sources = data.origin["dataset"]
+        subject = (
+            task.name if task else Path(sources if isinstance(sources, str) else sources[0]).stem
+        )
         self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
 
     def _sized(

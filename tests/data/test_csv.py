@@ -84,7 +84,7 @@ def test_a_compressed_table_is_read(load):
         (CLEAN[:-7], "line 5: this row has 3 field.*cut off"),
         (CLEAN.replace("2.5,", '"2.5,'), "line 3: a quote is never closed"),
         pytest.param(CLEAN + '"' + CLEAN * 2_000, "line 6: a quote is never closed", id="quote"),
-        (CLEAN.replace("done\n", "done\nm,m/s,V,,\n"), "line 2, column"),
+        (CLEAN.replace("done\n", "done\nm,m/s,7,,\n"), "line 2, column"),
         (CLEAN.replace(",", ";").replace(".", ","), "line 2, .*add --decimal-comma"),
         (CLEAN.encode("utf-16"), "UTF-16"),
         (CLEAN.replace("reward", "gain"), "line 1: no column named rewards.*gain.*--reward-column"),

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cdt_fast.config import Layout
+from cdt_fast.data.readers.formula import Formula
 from cdt_fast.data.readers.ledger import Ledger
 from cdt_fast.data.readers.values import Rounding
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-VERSION = 5  # part of the cache's keys: raise it when any file would be read differently
+VERSION = 6  # part of the cache's keys: raise it when any file would be read differently
 CHUNK_NUMBERS = 1 << 21
 STEPS_WORTH_A_BAR = 2_000_000
 
@@ -27,6 +28,7 @@ class Reading:
     ledger: Ledger = field(default_factory=Ledger)
     rounding: Rounding = field(default_factory=Rounding)
     value_names: list[str] = field(default_factory=list)  # of each stored column, as in the source
+    formula: Formula | None = None
     flags_end_episodes: bool = True  # in some formats a flag may rise while the episode goes on
 
     def record(self, where: str, name: str, value: Any) -> None:
@@ -36,6 +38,10 @@ class Reading:
                 f"{where}: the {name.replace('_', ' ')} are {value}, but were "
                 f"{self.facts[name]} before. All episodes need the same."
             )
+
+    def count(self, name: str, more: int) -> None:
+        if more:
+            self.facts[name] = self.facts.get(name, 0) + more
 
     def progress(self, done: int, total: int) -> None:
         if total >= STEPS_WORTH_A_BAR:

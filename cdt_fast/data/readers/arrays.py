@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from cdt_fast.config import Layout
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
-from cdt_fast.data.readers.steps import STATES, WORDS, Block, assemble, record_columns
+from cdt_fast.data.readers.steps import Block, assemble, record_columns
+from cdt_fast.data.readers.words import MOST_UNIT_ROWS, unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.fields import leaves
 from cdt_fast.errors import InputError
 
 Opener = Callable[[str, Any], Any]  # from a name and a value to something with a shape, to slice
+NOTHING = "NoneType", "NAType"
 
 
 def in_memory(place: str, value: Any) -> np.ndarray:
@@ -51,12 +54,26 @@ def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
             f"{where}: it holds a {type(content).__name__}, not a dictionary of arrays or a list "
             "of episodes."
         )
-    columns = choose_columns(where, names, reading.layout, table)
+    columns = choose_columns(where, names, reading.layout, table, _widths(where, named, in_memory))
     if _has_an_entry_an_episode(named, columns, table):
         cells = zip(*(named[name] for name in columns.used), strict=True)
         rows = (dict(zip(columns.used, row, strict=True)) for row in cells)
         return read_rows(where, rows, columns, reading, table)
-    return read_arrays(where, named, reading, table=table)
+    units = 0
+    if table:
+        units = unit_rows({x: list(named[x].iloc[:MOST_UNIT_ROWS]) for x in columns.used}, columns)
+        named = {name: x.iloc[units:] for name, x in named.items()}
+        reading.count("unit_rows", units)
+    return read_arrays(where, named, reading, table=table, first_row=units)
+
+
+def _widths(where: str, named: Mapping[str, Any], opener: Opener) -> Callable[[str], int]:
+    def width(name: str) -> int:
+        array = opener(f"{where}: {name}", named[name])
+        is_of_lists = array.dtype.kind == "O" and array.shape[1:] == () and array.size
+        return np.size(array.flat[0]) if is_of_lists else _width(array)
+
+    return width
 
 
 def read_rows(
@@ -119,22 +136,27 @@ def read_arrays(
     is_one_episode: bool = False,
     opener: Opener = in_memory,
     table: bool = False,
+    first_row: int = 0,
 ) -> Iterator[Chunk]:
-    columns = choose_columns(where, list(named), reading.layout, table)
-    if not (reading.flags_end_episodes or reading.layout.end_flags):
+    layout, places = reading.layout, Places(where).after(first_row)
+    columns = choose_columns(where, list(named), layout, table, _widths(where, named, opener))
+    if not (reading.flags_end_episodes or layout.end_flags):
         columns = columns._replace(flags=[], outcomes=columns.flags + columns.outcomes)
     arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.values}
+    arrays = {name: _from_text(x, name, columns, layout, places) for name, x in arrays.items()}
     _check_kinds(where, arrays, columns)
-    steps = arrays[columns.reward].shape[0]
+    # A formula's columns may be observed ones, which can have a row more than there are steps.
+    steps = arrays[columns.actions[0] if columns.formula else columns.reward].shape[0]
+    observed = columns.observations + (columns.terms if columns.formula else [])
 
     evidence = dict(arrays)
     for name in set(columns.used + columns.offsets).difference(arrays):
         is_optional = is_one_episode or columns.is_hint(name) or name not in columns.used
         with contextlib.suppress(*[InputError] * (is_optional and name not in columns.chosen)):
             array = opener(f"{where}: {name}", named[name])
-            evidence[name] = (
-                _as_ticks(array) if name in columns.clocks + columns.outcomes else array
-            )
+            if name not in (*columns.labels, *columns.instant):
+                array = _from_text(array, name, columns, layout, places)
+            evidence[name] = _as_ticks(array) if name in columns.clocks else array
             is_flag = name in columns.flags + columns.outcomes
             if is_one_episode and is_flag and array.shape == () and array.dtype.kind in "fiub":
                 evidence[name] = (np.arange(steps) == steps - 1) & bool(array[()])
@@ -150,7 +172,7 @@ def read_arrays(
 
     for name, array in arrays.items():
         # An episode may come with the observation that followed its last action.
-        spare = array.shape[0] - steps if name in columns.observations else 0
+        spare = array.shape[0] - steps if name in observed else 0
         if spare > 0 and listed is not None and spare == listed.ends.sum():
             arrays[name] = WithoutClosingRows(array, listed.ends)
         elif array.shape[0] != steps + (is_one_episode and spare == 1):
@@ -172,7 +194,7 @@ def read_arrays(
             yield {name: x[start:end].reshape(end - start, -1) for name, x in arrays.items()}
             reading.progress(end, steps)
 
-    yield from assemble(blocks(), columns, reading, Places(where))
+    yield from assemble(blocks(), columns, reading, places)
 
 
 def _width(array: Any) -> int:
@@ -199,45 +221,53 @@ def _without_namesakes(
 
 
 def _as_ticks(array: Any) -> Any:
-    """Counts or dates that a data frame holds as text or objects."""
+    """Dates that a data frame holds as text or objects."""
     if type(array) is not np.ndarray or array.dtype.kind not in "OU" or not array.shape:
         return array
-    if (numbers := _as_numbers(array)) is not array:
-        return numbers
     with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
         return array.astype("datetime64[us]")  # it warns as it turns a time zone into UTC
     return array
 
 
 def _as_numbers(array: np.ndarray) -> np.ndarray:
-    """Objects and words, as a data frame's columns may hold. What is not a number is left."""
-
-    def number(cell: Any) -> Any:
-        if isinstance(cell, str):
-            return float(words.get(cell.strip().lower(), cell) or "nan")
-        return np.nan if type(cell).__name__ in ("NoneType", "NAType") else cell
-
+    """Objects, as a data frame's columns may hold. What is not a number is left."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         cells = np.ravel(array).tolist()
-        texts = {cell.strip().lower() for cell in cells if isinstance(cell, str)}
-        words = WORDS | STATES
-        numbers = np.array([number(cell) for cell in cells])
-        if texts & STATES.keys() and not np.isin(np.nan_to_num(numbers), (0, 1)).all():
-            return array
+        numbers = np.array([np.nan if type(x).__name__ in NOTHING else x for x in cells])
         numbers = numbers if numbers.dtype.kind in "iub" else numbers.astype(np.float64)
         return numbers.reshape(*array.shape, *numbers.shape[1:])
     return array
 
 
+def _from_text(array: Any, name: str, columns: Columns, layout: Layout, places: Places) -> Any:
+    """An array that has text in it is read as a file's column would be."""
+    if type(array) is not np.ndarray or array.dtype.kind not in "OU" or not array.shape:
+        return array
+    if array.dtype.kind == "O" and str not in set(map(type, array.ravel())):
+        return _as_numbers(array)
+    from cdt_fast.data.readers import cells  # it needs Arrow, which is slow to import
+
+    text, is_value = cells.as_text(array.ravel()), name in columns.values
+    try:
+        return cells.to_numpy(cells.numbers_of(text, layout, is_value)).reshape(array.shape)
+    except ValueError:
+        if name not in columns.numbers:
+            return array
+        index, cause = cells.first_fault(text, layout, is_value)
+        raise places.fault(index // _width(array), name, cause) from None
+
+
 def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns) -> None:
     for name, array in arrays.items():
-        kinds = "fiubmMSUO" if name in columns.labels else "fiub"
+        is_free = name in columns.labels + columns.instant and name not in columns.values
+        kinds = "fiubmMSUO" if is_free else "fiub"
         kinds += "mM" if name in columns.clocks and name not in columns.values else ""
         if array.shape and array.dtype.kind not in kinds and type(array) is np.ndarray:
             arrays[name] = array = _as_numbers(array)
         if array.dtype.kind not in kinds or not array.shape:
             raise InputError(f"{where}: {name} must be an array of numbers with a row a step.")
         is_vector = name in columns.observations or name in columns.actions
+        is_vector |= columns.formula is not None and name in columns.terms
         # An axis of one, as a single vectorised environment leaves, changes nothing.
         if sum(size != 1 for size in array.shape[1:]) > is_vector:
             wanted = "(steps, columns); images are not supported" if is_vector else "(steps,)"

@@ -1,50 +1,94 @@
-"""From Arrow's columns, which CSV and Parquet both give, to blocks of numbers."""
+"""From Arrow's columns, which all tables give, to blocks of numbers."""
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cdt_fast.config import Layout
 from cdt_fast.data.readers.columns import Columns
 from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.steps import STATES, WORDS, Block
+from cdt_fast.data.readers.words import MEND, MOST_UNIT_ROWS, STATES, STATUS, WORDS
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+NUMBER, LIKE_A_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$", r"^[-+−(<>$€£]? ?[.,?]?\d"
 
 
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
+def text_of(cell: pa.Scalar) -> str:
+    if not cell.is_valid:
+        return ""
+    if is_text(cell.type):  # it need not be UTF-8
+        return cell.as_buffer().to_pybytes().decode(errors="replace").strip()
+    return str(cell)
+
+
+def as_text(objects: np.ndarray) -> pa.Array:
+    """A data frame's column of text or of mixed things."""
+    texts = pa.array(
+        np.char.encode(objects.astype(str), errors="replace")
+        if objects.dtype.kind != "S"
+        else objects
+    )
+    texts = texts.view(pa.string())
+    return pc.if_else(pc.is_in(texts, pa.array(["None", "<NA>", "NaT"])), "", texts)
+
+
+def head_of(cells: Mapping[str, pa.Array]) -> dict[str, list[Any]]:
+    """The rows that may hold units."""
+    return {
+        name: [
+            text_of(x) if is_text(x.type) or not x.is_valid else x for x in column[:MOST_UNIT_ROWS]
+        ]
+        for name, column in cells.items()
+    }
+
+
 def block_of(
-    cells: Mapping[str, pa.Array], columns: Columns, places: Places, start: int, comma: bool
-) -> Block:
-    """Each array has the same number of cells for each row. `comma` is the decimal mark."""
-    block, faults, rows = {}, [], len(cells[columns.reward])
-    numbers = set(columns.numbers)
+    cells: Mapping[str, pa.Array], columns: Columns, places: Places, rows: range, layout: Layout
+) -> dict[str, Any]:
+    """Each array has the same number of cells for each row."""
+    block, faults, comma = {}, [], layout.decimal_comma
+    numbers, values = set(columns.numbers), set(columns.values)
     for name, column in cells.items():
         try:
             if name in numbers:
-                column = _numbers(column, comma)
+                column = numbers_of(column, layout, name in values)
             elif name in columns.labels:
                 column = _labels(column)
+            elif name in columns.instant:
+                block[name] = column
+                continue
             else:
                 column = _ticks(column, comma, columns.is_hint(name))
         except pa.ArrowInvalid:
-            index = _first_unreadable(column, comma)
-            faults.append((index * rows // len(column), name, _cause(column, index, comma)))
+            index, cause = first_fault(column, layout, name in values)
+            faults.append((index * len(rows) // len(column), name, cause))
             continue
-        values = column.to_numpy(zero_copy_only=False)
-        if column.null_count:
-            values = values.astype(np.float64) if pa.types.is_boolean(column.type) else values
-            values = np.ma.array(values, mask=column.is_null().to_numpy(zero_copy_only=False))
-        block[name] = values.reshape(rows, -1)
+        block[name] = to_numpy(column).reshape(len(rows), -1)
     if faults:
         row, name, cause = min(faults)
-        raise places.fault(start + row, name, cause)
+        raise places.fault(rows[row], name, cause)
     return block
+
+
+def to_numpy(cells: pa.Array) -> np.ndarray:
+    values = cells.to_numpy(zero_copy_only=False)
+    if not cells.null_count:
+        return values
+    values = values.astype(np.float64) if pa.types.is_boolean(cells.type) else values
+    return np.ma.array(values, mask=cells.is_null().to_numpy(zero_copy_only=False))
+
+
+def numbers_of(cells: pa.Array, layout: Layout, is_value: bool) -> pa.Array:
+    """Only a value can be mended: a flag that is guessed could join two episodes."""
+    return _numbers(cells, layout.decimal_comma, is_value and layout.missing != "refuse")
 
 
 def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -52,29 +96,49 @@ def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     return cells.cast(kind)
 
 
-def _numbers(cells: pa.Array, comma: bool) -> pa.Array:
+def _with_points(cells: pa.Array, comma: bool) -> pa.Array:
+    """Beside a decimal comma a point would group thousands, so it is made unreadable."""
+    return pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".") if comma else cells
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells.cast(pa.large_binary()), pattern).fill_null(False)
+
+
+def readings(cells: pa.Array, comma: bool) -> pa.Array:
+    """The numbers in a column of text, and null for all else."""
+    cells = pc.ascii_trim_whitespace(_with_points(cells, comma))
+    return pc.if_else(_matches(cells, NUMBER), cells, None).cast(pa.float64())
+
+
+def _numbers(cells: pa.Array, comma: bool, mends: bool = False) -> pa.Array:
     if not is_text(cells.type):
         is_odd = pa.types.is_decimal(cells.type) or pa.types.is_null(cells.type)
         return cells.cast(pa.float64()) if is_odd else cells
-    if comma:  # a point would group thousands, so it is made unreadable
-        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    cells = _with_points(cells, comma)
     with contextlib.suppress(pa.ArrowInvalid):
         return _cast(cells, pa.float64())
     cells = pc.ascii_trim_whitespace(cells)
     with contextlib.suppress(pa.ArrowInvalid):
         return _cast(cells, pa.float64())
-    with contextlib.suppress(pa.ArrowInvalid):
-        return _translated(cells, WORDS)
-    numbers = _translated(cells, WORDS | STATES)
-    if not set(numbers.unique().to_pylist()) <= {0, 1, None}:
-        raise pa.ArrowInvalid("a state among readings")
-    return numbers
+    return _spelled_out(cells, mends).cast(pa.float64())
 
 
-def _translated(cells: pa.Array, words: Mapping[str, str]) -> pa.Array:
-    found = pc.index_in(pc.ascii_lower(cells), pa.array([*words, ""], cells.type))
-    numbers = pa.array([*words.values(), None], cells.type).take(found)
-    return pc.if_else(found.is_valid(), numbers, cells).cast(pa.float64())
+def _spelled_out(cells: pa.Array, mends: bool) -> pa.Array:
+    """With digits for each word that has a value, and null for each reading to be mended."""
+    cells = pc.ascii_lower(cells)
+    is_numeral = _matches(cells, LIKE_A_NUMBER)
+    is_switch = not pc.any(pc.and_not(is_numeral, _matches(cells, r"^[01](\.0*)?$"))).as_py()
+    words = WORDS | STATES if is_switch else WORDS
+    found = pc.index_in(cells, pa.array([*words, ""], cells.type))
+    digits = pa.array([*words.values(), None], cells.type).take(found)
+    if mends:
+        # 1,5 is a number that was misread, and Low beside Off is a third level.
+        is_bad = pc.invert(is_numeral)
+        if is_switch and digits.null_count < len(digits):
+            is_bad = pc.and_(is_bad, _matches(cells, f"{STATUS}|^[^a-z]*$"))
+        cells = pc.if_else(is_bad, None, cells)
+    return pc.if_else(found.is_valid(), digits, cells)
 
 
 def _labels(cells: pa.Array) -> pa.Array:
@@ -101,23 +165,23 @@ def _ticks(cells: pa.Array, comma: bool, is_hint: bool) -> pa.Array:
     return cells if pa.types.is_primitive(cells.type) else pa.nulls(len(cells), pa.float64())
 
 
-def _first_unreadable(cells: pa.Array, comma: bool) -> int:
+def first_fault(cells: pa.Array, layout: Layout, is_value: bool) -> tuple[int, str]:
+    """The index of the first cell that is not a number, and what to tell the user."""
+    comma, mends = layout.decimal_comma, is_value and layout.missing != "refuse"
+    spelled = _spelled_out(pc.ascii_trim_whitespace(_with_points(cells, comma)), mends)
     low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            _numbers(cells[low:middle], comma)
+            spelled[low:middle].cast(pa.float64())
             low = middle
         except pa.ArrowInvalid:
             high = middle
-    return low
-
-
-def _cause(cells: pa.Array, index: int, comma: bool) -> str:
-    text = cells.cast(pa.large_binary())[index].as_py().decode(errors="replace").strip()[:40]
-    advice = "Write plain numbers, such as -1234.5."
-    if comma:
+    text, advice = text_of(cells[low])[:40], "Write plain numbers, such as -1234.5."
+    if not _matches(spelled[low : low + 1], LIKE_A_NUMBER)[0].as_py() and is_value:
+        advice = "If it is a level, write each level as a number." if mends else MEND
+    elif comma:
         advice = "With --decimal-comma, write plain numbers such as -1234,5."
     elif "," in text:
         advice = "If the comma is a decimal mark, add --decimal-comma; thousands take no mark."
-    return f"{text!r} is not a number. {advice}"
+    return low, f"{text!r} is not a number. {advice}"

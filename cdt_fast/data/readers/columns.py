@@ -1,13 +1,15 @@
 """Which of a source's named columns or arrays holds what."""
 
+import dataclasses
 import fnmatch
 import functools
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cdt_fast.config import NONE, Layout, flag
+from cdt_fast.data.readers.formula import Formula, from_function, from_text
+from cdt_fast.data.readers.names import as_typed, plain, unitless
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
 
@@ -62,7 +64,7 @@ DOUBTFUL = {
 class Columns(NamedTuple):
     observations: list[str]
     actions: list[str]
-    reward: str
+    reward: str  # under a formula, its first column
     flags: list[str]
     starts: list[str]
     episode: list[str]  # this and the clocks have one name or none
@@ -72,10 +74,17 @@ class Columns(NamedTuple):
     outcomes: list[str]  # flags that end no episode here, but may tell how one ended
     offsets: list[str]  # arrays that may be such; only their content can tell
     chosen: list[str]  # the evidence that the user named, which must then be sound
+    instant: list[str]  # the user's time column, or a date and a time of day
+    formula: Formula | None = None
+
+    @property
+    def terms(self) -> list[str]:
+        """What the reward is made from."""
+        return list(self.formula.columns.values()) if self.formula else [self.reward]
 
     @property
     def values(self) -> list[str]:
-        return [*self.observations, *self.actions, self.reward]
+        return list(dict.fromkeys([*self.observations, *self.actions, *self.terms]))
 
     @property
     def labels(self) -> list[str]:
@@ -91,7 +100,8 @@ class Columns(NamedTuple):
 
     @property
     def used(self) -> list[str]:
-        return list(dict.fromkeys([*self.numbers, *self.labels, *self.clocks, *self.outcomes]))
+        evidence = *self.labels, *self.clocks, *self.instant, *self.outcomes
+        return list(dict.fromkeys([*self.numbers, *evidence]))
 
     def is_hint(self, name: str) -> bool:
         """Whether it is passed over if it is not what its name suggests."""
@@ -104,28 +114,10 @@ class Columns(NamedTuple):
         return self._replace(**kept)  # type: ignore[arg-type]
 
 
-@functools.lru_cache(1 << 14)
-def plain(name: str) -> str:
-    """`Obs 0`, `obs[0]` and `OBS_0` are one name. A sign, a prime or `t+1` makes another."""
-    text = re.sub(r"(?<![a-z])t\s*\+\s*1|['\u2032]\s*$", " tp1", name.lower())
-    text = re.sub(r"^\s*[-−–]", "minus ", text)
-    return re.sub(r"[\W_]+", "_", text).strip("_")
-
-
-def by_number(name: object) -> str:
-    """A key for sorting, by which day2 comes before day10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
-
-
 def short(name: str) -> str:
     """A dictionary's key, without the `observations/` that holds it."""
     root, _, key = name.partition("/")
     return key if key and plain(root) in (*OBSERVATIONS, *ACTIONS) else name
-
-
-def _as_typed(name: str) -> str:
-    """Without case, spacing and brackets. Every sign stays, since `-cost` is not `cost`."""
-    return re.sub(r"[\s_()\[\]°]+", " ", unicodedata.normalize("NFC", name).lower()).strip()
 
 
 @functools.lru_cache(8)  # a source's episodes mostly have the same names
@@ -133,16 +125,17 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     finder = _Finder(names, table)
     observations = finder.vector(layout.observation_columns, "observation_columns", OBSERVATIONS)
     actions = finder.vector(layout.action_columns, "action_columns", ACTIONS)
-    reward = finder.single(layout.reward_column, "reward_column", REWARDS)
-    if not reward:
-        raise finder.missing("rewards", "reward_column")
+    reward = finder.reward(layout)
     values = [*observations, *actions, *reward]
 
     typed = {
         option: finder.evidence(getattr(layout, option), option)
         for option in ("end_flags", "start_flags", "episode_column", "worker_column", "step_column")
     }
-    chosen = [name for found in typed.values() for name in found]
+    instant = finder.evidence(layout.time_column and (layout.time_column,), "time_column")
+    if len(instant) > 2:
+        raise finder.ambiguous(instant, "time_column")
+    chosen = [name for found in (*typed.values(), instant) for name in found]
 
     def usual(option: str, aliases: Sequence[str], taken: Sequence[str] = values) -> list[str]:
         if getattr(layout, option):
@@ -163,6 +156,7 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     # A capital T is a temperature.
     step = [x for x in usual("step_column", STEPS, reward) if x != "T" or x in chosen][:1]
     time = [] if step or layout.step_column else usual("step_column", TIMES)[:1]
+    step, time = ([], []) if instant else (step, time)
     workers = usual("worker_column", WORKERS)
     offsets = [] if table else offsets + [x for x in chosen if OFFSETS.fullmatch(plain(x))]
 
@@ -170,9 +164,11 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     outcomes = [x for x in finder.usual(FLAGS) if x not in taken and layout.end_flags != (NONE,)]
 
     evidence = flags, starts, episode, workers, step, time, outcomes, offsets
-    columns = Columns(observations, actions, reward[0], *evidence, chosen)
+    columns = Columns(observations, actions, "".join(reward), *evidence, chosen, instant)
+    # A cost, such as the power drawn, may be observed too.
+    once = values[:-1] if layout.cost_column and values[-1] in values[:-1] else values
     seen = set()
-    for name in (*columns.numbers, *columns.labels, *set(step).difference(values)):
+    for name in (*once, *flags, *starts, *columns.labels, *{*step, *instant}.difference(values)):
         if name in seen or finder.repeated(name):
             cause = "is there twice" if finder.repeated(name) else "was chosen twice"
             raise InputError(f"the {finder.kind} {name} {cause}.")
@@ -180,10 +176,26 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     return columns
 
 
-def choose_columns(where: str, names: Sequence[str], layout: Layout, table: bool) -> Columns:
+def choose_columns(
+    where: str,
+    names: Sequence[str],
+    layout: Layout,
+    table: bool,
+    width: Callable[[str], int] = lambda _: 1,
+) -> Columns:
     """In a `table`, a vector is spread over columns; otherwise it is one array or a dictionary."""
     try:
-        return _choose(tuple(names), layout, table)
+        if (given := layout.reward_formula) is None:
+            return _choose(tuple(names), layout, table)
+        columns = _choose(tuple(names), dataclasses.replace(layout, reward_formula="0"), table)
+        find = _Finder(names, table).term
+        if isinstance(given, str):
+            formula = from_text(given, names, find)
+        else:
+            formula = from_function(given, names, find, width)
+        terms = list(formula.columns.values())
+        columns = columns.without([x for x in terms if columns.is_hint(x)])
+        return columns._replace(reward=terms[0], formula=formula)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
 
@@ -213,6 +225,24 @@ class _Finder:
         found = [name for name, text in self.plain.items() if text in aliases]
         return sorted(found, key=lambda name: aliases.index(self.plain[name]))
 
+    def reward(self, layout: Layout) -> list[str]:
+        if layout.reward_formula is not None:
+            return []
+        if layout.cost_column is not None:
+            return self.single(layout.cost_column, "cost_column", ())
+        found = self.single(layout.reward_column, "reward_column", REWARDS)
+        found = found or [x for x in self.plain if plain(unitless(x)) in REWARDS[:2]]
+        if len(found) != 1:
+            error = self.missing("rewards", "reward_column")
+            raise InputError(f"{error} Or use --cost-column or --reward-formula.")
+        return found
+
+    def term(self, name: str) -> str:
+        (found,) = self.single(name, "reward_formula", ())
+        if self.repeated(found):
+            raise InputError(f"the {self.kind} {found} is there twice.")
+        return found
+
     def evidence(self, patterns: str | Sequence[str] | None, option: str) -> list[str]:
         if not patterns or patterns in (NONE, (NONE,)):
             return []
@@ -233,7 +263,7 @@ class _Finder:
 
     def _matches(self, pattern: str) -> list[str]:
         def spelled(name: str) -> bool:
-            return _as_typed(pattern) in (_as_typed(name), _as_typed(short(name)))
+            return as_typed(pattern) in (as_typed(name), as_typed(short(name)))
 
         def fits(name: str) -> bool:
             wildcard = pattern.lower().replace("[", "[[]")  # as in obs[*]
@@ -246,9 +276,10 @@ class _Finder:
         inside = [name for name in self.plain if name.startswith(f"{pattern}/")]
         # The case of a lone letter is its meaning: T and t, R and r.
         found = inside or list(filter(spelled, self.plain))
+        found = found or [x for x in self.plain if as_typed(unitless(x)) == as_typed(pattern)]
         if not inside and len(found) > 1:
             raise InputError(f"{pattern} could be any of {listing(found)}.")
-        return [x for x in found if inside or len(pattern) > 1 or short(x) == pattern]
+        return [x for x in found if inside or len(pattern) > 1 or unitless(short(x)) == pattern]
 
     def single(self, pattern: str | None, option: str, aliases: Sequence[str]) -> list[str]:
         found = self.usual(aliases) if pattern is None else self.named([pattern], option)

@@ -5,12 +5,14 @@ PyArrow lets a stray quote swallow lines in silence, and knows no line numbers.
 
 import array
 import bisect
+import contextlib
 import csv
 import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +20,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.cells import block_of
+from cdt_fast.data.readers.cells import block_of, head_of
 from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
+from cdt_fast.data.readers.words import unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -34,12 +37,17 @@ GROUPED, DECIMAL_COMMA = r"^ *-?\d{1,3}(\.\d{3})* *$", r"^ *-?([\d.]+,(\d\d?|\d{
 
 
 def read(path: Path, reading: Reading) -> Iterator[Chunk]:
+    with open_text(path, reading) as text:
+        yield from Table(str(path), text, reading).chunks()
+
+
+@contextlib.contextmanager
+def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
     encoding = reading.layout.encoding or "utf-8"
     try:
         stream = pa.input_stream(path, COMPRESSIONS.get(path.suffix.lower()))
         with io.TextIOWrapper(stream, encoding, ESCAPE) as text:
-            table = _Table(path, text, reading)
-            yield from assemble(table.blocks(), table.columns, reading, table.places)
+            yield text
     except UnicodeError as error:
         raise _wrong_encoding(str(path), encoding) from error
     except (pa.ArrowException, OSError) as error:
@@ -65,22 +73,26 @@ class _Lines:
         self._rows.extend(start + jumps)
         self._shifts.extend(shifts[jumps])
 
-    def __call__(self, row: int) -> str:
-        return f"line {row + self._shifts[bisect.bisect_right(self._rows, row) - 1]}"
+    def __call__(self, row: int) -> int:
+        return row + self._shifts[bisect.bisect_right(self._rows, row) - 1]
 
 
-class _Table:
-    def __init__(self, path: Path, text: io.TextIOWrapper, reading: Reading) -> None:
-        self.path, self.text, self.layout = path, text, reading.layout
+class Table:
+    def __init__(self, path: str, text: TextIO, reading: Reading, is_sheet: bool = False) -> None:
+        self.path, self.text, self.reading, self.layout = path, text, reading, reading.layout
+        self.separators, self.word = (",", "row") if is_sheet else (SEPARATORS, "line")
         self.line, self.lines = 0, _Lines()  # how many have been read
-        self.places = Places(str(path), self.lines, "column ")
-        columns = self._find_header()
-        widths = dict.fromkeys(columns.used, 1)
-        self.columns = record_columns(self._here(), reading, self.names, columns, widths)
-        self.index = {name: self.names.index(name) for name in columns.used}
+        self.places = Places(path, lambda row: f"{self.word} {self.lines(row)}", "column ")
+        self.columns = self._find_header()
+        self.index = {name: self.names.index(name) for name in self.columns.used}
+
+    def chunks(self) -> Iterator[Chunk]:
+        widths = dict.fromkeys(self.columns.used, 1)
+        self.columns = record_columns(self._here(), self.reading, self.names, self.columns, widths)
+        return assemble(self._blocks(), self.columns, self.reading, self.places)
 
     def _here(self) -> str:
-        return f"{self.path}, line {self.line}"
+        return f"{self.path}, {self.word} {self.line}"
 
     def _read_line(self, before: str = "") -> str:
         """The rest of the line in which `before`, a block of text, stops."""
@@ -102,7 +114,7 @@ class _Table:
             if "\0" in line:
                 raise _wrong_encoding(str(self.path), encoding)
             line = line.lstrip("\ufeff# ")  # as np.savetxt marks it
-            self.separator = max(SEPARATORS, key=lambda x: len(_header_cells(line, x)))
+            self.separator = max(self.separators, key=lambda x: len(_header_cells(line, x)))
             self.names = _header_cells(line, self.separator)
             filled = list(filter(None, self.names))
             try:
@@ -128,7 +140,7 @@ class _Table:
             raise InputError(f"{self.path}: the file is empty.")
         raise max(faults, key=lambda fault: fault[0])[1]
 
-    def blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[Block]:
         start, comma = 0, self.layout.decimal_comma
         while text := self.text.read(BLOCK_BYTES):
             text += self._read_line(text)
@@ -136,11 +148,17 @@ class _Table:
             if pc.any(_is_empty(cells[self.index[self.columns.reward]])).as_py():
                 filled = ~np.all([_is_empty(column) for column in cells], 0)
                 cells, lines = [column.filter(filled) for column in cells], lines[filled]
+            if not start:
+                head = head_of({name: cells[i] for name, i in self.index.items()})
+                self.reading.count("unit_rows", units := unit_rows(head, self.columns))
+                cells, lines = [column[units:] for column in cells], lines[units:]
             if not len(lines):
                 continue
             self.lines.add(start, lines)
             used = {name: cells[i] for name, i in self.index.items()}
-            block = block_of(used, self.columns, self.places, start, comma)
+            block = block_of(
+                used, self.columns, self.places, range(start, start + len(lines)), self.layout
+            )
             if not (start or comma):
                 self._check_points(cells)
             yield block

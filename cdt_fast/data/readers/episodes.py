@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cdt_fast.config import NONE, Layout
+from cdt_fast.data.arrangement import Arrangement, ranges
 from cdt_fast.data.readers.ledger import Ledger, Role
-from cdt_fast.data.readers.order import Rows, changes
+from cdt_fast.data.readers.order import Rows, changes, flags_of
 from cdt_fast.data.readers.outcomes import endings_of
-from cdt_fast.data.writer import Arrangement
+from cdt_fast.data.readers.words import MEND
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
 
@@ -23,7 +24,7 @@ def no_ends(where: str, names: Sequence[str]) -> InputError:
     return InputError(
         f"{where}: there is no column and no array named terminals or timeouts, done or episode, "
         f"so nothing says where episodes end. The file has: {listing(names)}. "
-        "Use --end-flags, --episode-column or --episode-steps."
+        "Use --end-flags, --episode-column or --episode-steps; or, for one long log, --time-column."
     )
 
 
@@ -39,7 +40,7 @@ class Episodes:
         ids_count = ids_named or not flags_named or rows.resumes.any()
 
         # Over pairs: the ends by each kind of evidence.
-        self.flags = {name: self._on_closing_rows(x) for name, x in rows.flags().items()}
+        self.flags = {name: self._on_closing_rows(x) for name, x in flags_of(rows.columns).items()}
         self.flagged = rows.nowhere.copy()
         for marks in self.flags.values():
             self.flagged |= marks[:-1]
@@ -66,7 +67,7 @@ class Episodes:
         found += [name for role, name in names.items() if dict(kinds).get(role, np.False_).any()]
         if self.ledger.parts_are == "files" and (self.ends & changes(self.rows.part)).any():
             found.append("the files")
-        return found + ["--episode-steps"] * bool(self.layout.episode_steps)
+        return found
 
     def arrangement(self) -> Arrangement:
         rows = self.rows
@@ -74,40 +75,29 @@ class Episodes:
         is_finished = is_finished or any(marks[-1] for marks in self.flags.values())
         bounds = np.flatnonzero(np.concatenate([[True], self.ends, [True]]))
         starts, stops = bounds[:-1], bounds[1:] - rows.closing[bounds[1:] - 1]
-        self._check_closing_rows(starts, stops)
-        endings = self._endings(bounds[1:] - 1, stops - 1)
+        if self.layout.missing == "refuse":
+            self._check_closing_rows(starts, stops)
+        stops = np.maximum(stops, starts + 1)  # any other row with no action is a bad one
+        last = bounds[1:] - 1
+        endings = endings_of(rows.columns, self.ledger, [last, stops - 1], self._log_stops(last))
 
         order, lengths = None, stops - starts
         if rows.source is not None or rows.closing.any():
             turn = rows.turn(starts)
             is_finished = is_finished or turn[-1] != len(turn) - 1
             starts, lengths, endings = starts[turn], lengths[turn], endings[turn]
-            order = _ranges(starts, lengths)
+            order = ranges(starts, lengths)
             order = order if rows.source is None else rows.source[order]
             order = None if len(order) == rows.count and (np.diff(order) == 1).all() else order
-        stops = np.cumsum(lengths)
-        ends = stops if is_finished else stops[:-1]
-        cuts = np.zeros(0, np.int64)
-        if every := self.layout.episode_steps:
-            pieces = lengths // every
-            cuts = np.repeat(stops - lengths, pieces) + every * _ranges(
-                np.ones_like(pieces), pieces
-            )
-        return Arrangement(order, ends, endings[: len(ends)], cuts, self.layout.true_ends)
+        return Arrangement(order, np.cumsum(lengths), endings, lengths, bool(is_finished))
 
-    def _endings(self, last_rows: np.ndarray, last_steps: np.ndarray) -> np.ndarray:
-        """The two differ where an episode has a closing observation. A flag may be on either."""
-        rows = self.rows
-        flags = {
-            name: marks[last_rows] | marks[last_steps]
-            for (role, name), marks in rows.columns.items()
-            if role in ("end", "outcome") and name != self.ledger.lists_every_end
-        }
-        # Where a worker's rows or a file stop, so does the log; unless each file is an episode.
-        is_listed = self.ledger.parts_are == "episodes" or self.ledger.lists_every_end is not None
-        is_listed = is_listed or len(self.ledger.part_starts) == len(last_rows) > 1
-        stops = rows.nowhere if is_listed else self.by_worker | changes(rows.part)
-        return endings_of(flags, np.append(stops, not is_listed)[last_rows])
+    def _log_stops(self, last: np.ndarray) -> np.ndarray:
+        """Which of these rows are a worker's or a file's last, unless episodes come as a list."""
+        ledger = self.ledger
+        is_listed = ledger.parts_are == "episodes" or ledger.lists_every_end is not None
+        if is_listed or len(ledger.part_starts) == len(last) > 1:
+            return np.zeros(len(last), bool)
+        return np.append(self.by_worker | changes(self.rows.part), True)[last]
 
     def _on_closing_rows(self, marks: np.ndarray) -> np.ndarray:
         """The flag of an episode's last step moves to the closing observation that follows it."""
@@ -314,10 +304,6 @@ class Episodes:
                     int(stray.argmax()),
                     self.ledger.names["closing"],
                     "the value is missing, and only an episode's last row may lack its action. A "
-                    "row holds the action taken on its observation. Fix or remove that episode.",
+                    "row holds the action taken on its observation. Fix or remove that episode. "
+                    + MEND,
                 )
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each `range(start, start + length)` in turn."""
-    return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())

@@ -10,7 +10,7 @@ import h5py
 
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_arrays
-from cdt_fast.data.readers.columns import by_number
+from cdt_fast.data.readers.names import by_number
 from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError

@@ -11,7 +11,11 @@ import numpy as np
 from cdt_fast.data.cache import scratch_folder
 from cdt_fast.errors import InputError
 
-Role = Literal["end", "start", "outcome", "closing", "episode", "worker", "step", "time"]
+# A `time` has a usual name and is only a hint. An `instant` is of the user's time column, and a
+# `term` of a column that the reward is computed from.
+Role = Literal[
+    "end", "start", "outcome", "closing", "episode", "worker", "step", "time", "instant", "term"
+]
 
 
 class Places(NamedTuple):
@@ -20,6 +24,10 @@ class Places(NamedTuple):
     where: str
     row: Callable[[int], str] = "row {} (from 0)".format
     kind: str = ""  # what goes before a column's name
+
+    def after(self, rows: int) -> "Places":
+        """For what is left once the first `rows` are passed over."""
+        return self._replace(row=lambda row: self.row(row + rows))
 
     def fault(self, row: int, column: str | None, cause: str) -> InputError:
         named = "" if column is None else f", {self.kind}{column}"
@@ -44,29 +52,45 @@ class Ledger:
         self.part_starts.append(self.rows)
         self._places.append(places)
 
-    def write(self, role: Role, name: str, values: np.ndarray) -> None:
+    def write(self, role: Role, name: str, values: np.ndarray, part: str = "") -> None:
         """For the rows from `rows` on. Rows that a column never gets hold 0."""
-        key = role, (name if role in ("end", "start", "outcome") else "")
+        key = role, (name if role in ("end", "start", "outcome") else part)
         if key not in self._spools:
             file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
-            self._spools[key] = self._files.enter_context(file), values.dtype
+            self._spools[key] = (
+                self._files.enter_context(file),
+                np.dtype((values.dtype, values.shape[1:])),
+            )
             self.names.setdefault(role, name)
-        spool, _ = self._spools[key]
-        spool.seek(self.rows * values.itemsize)
+        spool, dtype = self._spools[key]
+        spool.seek(self.rows * dtype.itemsize)
         spool.write(np.ascontiguousarray(values).data)
 
     def columns(self) -> dict[tuple[Role, str], np.ndarray]:
         """By role and, for flags, name."""
-        found = {}
-        for key, (spool, dtype) in self._spools.items():
-            spool.truncate(self.rows * dtype.itemsize)
-            if key[0] not in self.unreadable:
-                found[key] = np.asarray(np.memmap(spool, dtype, "r"))
-        return found
+        left_out = {*self.unreadable, "term"}
+        return {key: self._mapped(key) for key in self._spools if key[0] not in left_out}
+
+    def terms(self) -> dict[str, np.ndarray]:
+        """Each is [rows, width]."""
+        return {key[1]: self._mapped(key) for key in self._spools if key[0] == "term"}
+
+    def _mapped(self, key: tuple[Role, str]) -> np.ndarray:
+        spool, dtype = self._spools[key]
+        spool.truncate(self.rows * dtype.itemsize)
+        return np.asarray(np.memmap(spool, dtype, "c"))
 
     def close(self) -> None:
         self._files.close()
 
-    def fault(self, row: int, column: str | None, cause: str) -> InputError:
+    def _located(self, row: int) -> tuple[Places, int]:
         part = bisect.bisect_right(self.part_starts, row) - 1
-        return self._places[part].fault(row - self.part_starts[part], column, cause)
+        return self._places[part], row - self.part_starts[part]
+
+    def place(self, row: int) -> str:
+        places, row = self._located(row)
+        return f"{places.where}, " * (len(self._places) > 1) + places.row(row)
+
+    def fault(self, row: int, column: str | None, cause: str) -> InputError:
+        places, row = self._located(row)
+        return places.fault(row, column, cause)

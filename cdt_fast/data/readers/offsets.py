@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdt_fast.data.readers.columns import Columns, plain
+from cdt_fast.data.readers.columns import Columns
+from cdt_fast.data.readers.names import plain
 from cdt_fast.errors import InputError
 
 

@@ -1,5 +1,8 @@
 """Brings each worker's and each episode's rows together, and puts them in time order."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from cdt_fast.config import Layout
@@ -12,6 +15,15 @@ def changes(values: np.ndarray) -> np.ndarray:
     if values.strides == (0,):  # a column that the source lacks takes no memory
         return np.broadcast_to(False, len(values) - 1)
     return values[1:] != values[:-1]
+
+
+def flags_of(columns: Mapping[Any, np.ndarray], rows: Any = slice(None)) -> dict[str, np.ndarray]:
+    """On which of these rows of a ledger's columns each flag ends an episode."""
+    return {
+        name: marks[rows] if role == "end" else np.roll(marks[rows], -1)
+        for (role, name), marks in columns.items()
+        if role in ("end", "start")
+    }
 
 
 class Rows:
@@ -64,14 +76,6 @@ class Rows:
         apart = changes(self.worker) | changes(self.episode)
         return ~(apart | changes(self.part) if self.ledger.parts_are == "episodes" else apart)
 
-    def flags(self) -> dict[str, np.ndarray]:
-        """The rows on which each flag ends an episode."""
-        return {
-            name: marks if role == "end" else np.roll(marks, -1)
-            for (role, name), marks in self.columns.items()
-            if role in ("end", "start")
-        }
-
     def turn(self, starts: np.ndarray) -> np.ndarray:
         """The order of the episodes that begin there: as in the source, or else by number."""
         if self.source is None:
@@ -105,7 +109,7 @@ class Rows:
                 del self.columns["worker", ""]
         elif changes(self.episode).any():
             ended = [changes(self.episode), changes(self.part), self.closing[:-1]]
-            inside = turns & ~np.any(ended + [x[:-1] for x in self.flags().values()], 0)
+            inside = turns & ~np.any(ended + [x[:-1] for x in flags_of(self.columns).values()], 0)
             if inside.any():
                 name = self.ledger.names["worker"]
                 raise self.fault(

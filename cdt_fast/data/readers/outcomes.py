@@ -1,22 +1,32 @@
 """What a source's flags say about how each episode ended."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from cdt_fast.data.endings import Ending
-from cdt_fast.data.readers.columns import FLAGS, plain
+from cdt_fast.data.readers.columns import FLAGS
+from cdt_fast.data.readers.ledger import Ledger
+from cdt_fast.data.readers.names import plain
 
 TERMINAL = re.compile(r"(?!episode_).*termin.*")  # d3rlpy's episode_terminals marks any end
 TIMEOUT = re.compile(r".*(time_?out|truncat).*")
 
 
-def endings_of(flags: Mapping[str, np.ndarray], is_open: np.ndarray) -> np.ndarray:
-    """`flags` has each flag's value at each episode's end. At `is_open` ones the log just stops."""
+def endings_of(
+    columns: Mapping[Any, np.ndarray],
+    ledger: Ledger,
+    last_rows: Sequence[np.ndarray],
+    is_open: np.ndarray,
+) -> np.ndarray:
+    """Each episode's flag is on one of its `last_rows`. At `is_open` ones the log just stops."""
     kinds: dict[str, np.ndarray] = {}
-    for name, is_up in flags.items():
-        text = plain(name)
+    for (role, name), marks in columns.items():
+        if role not in ("end", "outcome") or name == ledger.lists_every_end:
+            continue
+        text, is_up = plain(name), np.any([marks[rows] for rows in last_rows], 0)
         kind = "terminal" if text in FLAGS and TERMINAL.fullmatch(text) else "done"
         kind = "timeout" if TIMEOUT.fullmatch(text) else kind
         kinds[kind] = kinds.get(kind, False) | is_up

@@ -1,15 +1,19 @@
 """What can be judged only once all of a source's rows are in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from cdt_fast.data.arrangement import Arrangement
 from cdt_fast.data.levels import MOST_LEVELS
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import Episodes, no_ends
-from cdt_fast.data.readers.steps import discrete_actions
+from cdt_fast.data.readers.formula import Formula
+from cdt_fast.data.readers.mending import Signal, mend
+from cdt_fast.data.readers.steps import column_name, discrete_actions
+from cdt_fast.data.readers.timeline import Timeline
 from cdt_fast.data.readers.values import wild_values
-from cdt_fast.data.writer import Arrangement, Statistics
+from cdt_fast.data.writer import MAX_MAGNITUDE, Statistics
 from cdt_fast.errors import InputError
 
 MOST_CHOICES = 32
@@ -28,20 +32,61 @@ class SourceReview:
     def __init__(self, source: str, reading: Reading) -> None:
         self._source, self._reading = source, reading
         self._order: np.ndarray | None = None
+        self.true_ends = reading.layout.true_ends
 
-    def arrange(self) -> Arrangement:
+    def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
+        reading, layout, terms = self._reading, self._reading.layout, self._reading.ledger.terms()
+        if "instant" in reading.ledger.names:
+            plan = Timeline(reading, [*arrays.values(), *terms.values()]).arrangement()
+        else:
+            plan = self._by_evidence()
+        if layout.missing != "refuse":
+            plan = mend(self._source, plan, self._signals(arrays, terms), reading)
+        if reading.formula is not None:
+            plan = plan._replace(order=plan.rows)
+            arrays["rewards"][plan.rows] = self._rewards(reading.formula, terms, plan.rows)
+        if layout.episode_steps:
+            plan = plan.in_pieces(layout.episode_steps)
+            reading.facts["ends_from"].append("--episode-steps")
+        self._order = plan.order
+        return plan
+
+    def _by_evidence(self) -> Arrangement:
         reading, ledger = self._reading, self._reading.ledger
         episodes = Episodes(ledger, reading.layout)
         evidence = episodes.evidence()
         is_told = evidence or {"end", "start", "episode"} & ledger.names.keys()
-        if not is_told and ledger.parts_are == "one file":
+        if not (is_told or reading.layout.episode_steps) and ledger.parts_are == "one file":
             raise no_ends(self._source, [*ledger.names.values(), *reading.facts["unused_columns"]])
-        arrangement = episodes.arrangement()
-        self._order = arrangement.order
+        plan = episodes.arrangement()
         reading.facts["ends_from"] = evidence
-        reading.facts["ordered_by"] = [] if self._order is None else episodes.rows.ordered_by
-        reading.facts["closing_rows"] = int(episodes.rows.closing.sum())
-        return arrangement
+        reading.facts["ordered_by"] = [] if plan.order is None else episodes.rows.ordered_by
+        reading.facts["closing_rows"] = ledger.rows - int(plan.ends[-1])
+        return plan
+
+    def _signals(
+        self, arrays: Mapping[str, np.ndarray], terms: Mapping[str, np.ndarray]
+    ) -> Iterator[Signal]:
+        names, formula = iter(self._reading.value_names), self._reading.formula
+        for role, array in arrays.items():
+            if role != "rewards" or formula is None:
+                yield from (Signal(next(names), role, x) for x in array.reshape(len(array), -1).T)
+        for key, name in formula.columns.items() if formula else ():
+            for i, column in enumerate(terms[key].T):
+                yield Signal(column_name(name, i, terms[key].shape[1]), "observations", column)
+
+    def _rewards(
+        self, formula: Formula, terms: Mapping[str, np.ndarray], rows: np.ndarray
+    ) -> np.ndarray:
+        rewards = formula.rewards({key: x[rows] for key, x in terms.items()})
+        if (bad := ~(np.abs(rewards) <= MAX_MAGNITUDE)).any():
+            raise self._reading.ledger.fault(
+                int(rows[bad.argmax()]),
+                None,
+                f"--reward-formula gives {rewards[bad.argmax()]:g} here. A reward must be finite "
+                f"and within ±{MAX_MAGNITUDE:g}; look for a division by zero or a large power.",
+            )
+        return rewards
 
     def check(
         self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from cdt_fast.config import Layout
 from cdt_fast.data.cache import check_room
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.columns import ACTIONS, OBSERVATIONS, Columns, plain, short
+from cdt_fast.data.readers.columns import ACTIONS, OBSERVATIONS, Columns, short
 from cdt_fast.data.readers.episodes import no_ends
 from cdt_fast.data.readers.ledger import Ledger, Places, Role
+from cdt_fast.data.readers.names import plain
+from cdt_fast.data.readers.words import MEND
 from cdt_fast.data.store import Chunk
 from cdt_fast.data.writer import MAX_MAGNITUDE, check_size
 from cdt_fast.errors import InputError
 
-Block = Mapping[str, np.ndarray]  # each column is [rows, width], and masked where it has no value
-WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "on": "1", "off": "0"}
-# These hold only in a column with no other numbers: beside 37.5, Open is not 1.
-STATES = dict.fromkeys(("open", "opened", "run", "running", "started", "enabled", "active"), "1")
-STATES |= dict.fromkeys(("close", "closed", "shut", "stop", "stopped", "disabled", "inactive"), "0")
+# Each column is [rows, width], and masked where it has no value. A time column may be Arrow's.
+Block = Mapping[str, Any]
 MISSING = "the value is missing. Fill it in, or remove that episode."
 _BLANK = -(2**63)  # the code of an empty label
 
@@ -41,11 +41,16 @@ def record_columns(
     steps: int = 0,
 ) -> Columns:
     """Refuses sizes past the limits, and notes the columns. Returns them in the source's order."""
-    for name in (columns.reward, *columns.flags, *columns.starts, *columns.labels, *columns.clocks):
+    terms = [] if callable(reading.layout.reward_formula) else columns.terms
+    evidence = *columns.flags, *columns.starts, *columns.labels, *columns.clocks, *columns.instant
+    for name in (*terms, *evidence):
         if widths[name] != 1:
             raise InputError(f"{where}: {name} has {widths[name]} numbers a step; it needs one.")
     told = columns.flags or columns.starts or columns.episode or columns.step or columns.workers
-    if not (told or reading.layout.episode_steps) and reading.ledger.parts_are == "one file":
+    if (
+        not (told or columns.instant or reading.layout.episode_steps)
+        and reading.ledger.parts_are == "one file"
+    ):
         raise no_ends(where, names)
     vectors = {"observation": columns.observations, "action": columns.actions}
     sizes = [sum(widths[name] for name in found) for found in vectors.values()]
@@ -59,14 +64,21 @@ def record_columns(
         fields = [] if unnamed else [[short(name), widths[name]] for name in found]
         reading.record(where, f"{role}_fields", fields)
     columns = columns._replace(observations=vectors["observation"], actions=vectors["action"])
+    if columns.formula is not None:
+        used_by = {key: widths[name] for key, name in columns.formula.columns.items()}
+        reading.record(where, "widths_in_the_formula", used_by)
     if reading.layout.continuous_actions:
         reading.facts["action_levels"] = [[]] * sizes[1]
     if not reading.value_names:
         used = set(columns.used)
         reading.value_names = [
-            _column(name, i, widths[name]) for name in columns.values for i in range(widths[name])
+            column_name(name, i, widths[name])
+            for name in (*columns.observations, *columns.actions)
+            for i in range(widths[name])
         ]
-        reading.facts["reward_column"] = columns.reward
+        reading.facts["reward_column"] = reward = _reward_name(columns, reading.layout)
+        reading.value_names.append(reward if columns.formula else columns.reward)
+        reading.formula = columns.formula
         reading.facts["unused_columns"] = [name for name in names if name and name not in used]
     return columns
 
@@ -74,33 +86,52 @@ def record_columns(
 def assemble(
     blocks: Iterable[Block], columns: Columns, reading: Reading, places: Places
 ) -> Iterator[Chunk]:
-    """One part of the source."""
-    ledger, start = reading.ledger, 0
+    """One part of the source. A bad reading that is to be mended is NaN in its chunks."""
+    ledger, start, mends = reading.ledger, 0, reading.layout.missing != "refuse"
     ledger.begin_part(places)
     for block in blocks:
         rows, closing = len(block[columns.reward]), None
         if not rows:
             continue
         values = [_joined(block, x) for x in (columns.observations, columns.actions)]
-        values.append(_joined(block, [columns.reward]))
-        steps = values
+        values += [_filled(block[name]) for name in columns.terms]
         if not all(map(_is_sound, values)):
             # No action and no reward: if an episode ends there, it is only its last observation.
-            closing = np.isnan(values[1]).all(1) & (np.nan_to_num(values[2][:, 0]) == 0)
-            steps = [x[~closing] for x in values]
-            if not all(map(_is_sound, steps)):
+            closing = np.isnan(values[1]).all(1) & (mends or not columns.instant)
+            closing &= columns.formula is not None or np.nan_to_num(values[2][:, 0]) == 0
+            if not (mends or all(_is_sound(x[~closing]) for x in values)):
                 raise _first_bad_value(block, columns, places, start, closing)
-            values = [np.where(closing[:, None], 0, x) for x in values]
+            values = [np.where(_is_sound_at(x), x, np.nan) for x in values]
             ledger.write("closing", columns.actions[0], closing)
-        reading.rounding.add(steps)
+        observations, actions, rewards = values[:3]
+        if columns.formula is not None:
+            for key, term in zip(columns.formula.columns, values[2:], strict=True):
+                ledger.write("term", key, term.astype(np.float64), key)
+            rewards = np.zeros((rows, 1), np.float32)
+        elif reading.layout.cost_column is not None:
+            rewards = -rewards if rewards.dtype.kind == "f" else 0 - rewards.astype(np.float64)
+        reading.rounding.add([observations, actions, rewards])
         _note_evidence(block, columns, ledger, places, start, closing)
+        if columns.instant:
+            _note_times(block, columns.instant, reading, places, start)
         ledger.rows += rows
         start += rows
-        yield Chunk(values[0], values[1], values[2][:, 0], np.zeros(rows, bool))
+        yield Chunk(observations, actions, rewards[:, 0], np.zeros(rows, bool))
 
 
-def _column(name: str, index: int, width: int) -> str:
+def column_name(name: str, index: int, width: int) -> str:
     return name if width == 1 else f"{name} column {index}"
+
+
+def _reward_name(columns: Columns, layout: Layout) -> str:
+    if layout.reward_formula is not None:
+        return layout.stated()["reward_formula"]
+    return "minus " * (layout.cost_column is not None) + columns.reward
+
+
+def _is_sound_at(values: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.abs(values, dtype=np.float64) <= MAX_MAGNITUDE
 
 
 def _filled(values: np.ndarray) -> np.ndarray:
@@ -123,16 +154,16 @@ def _first_bad_value(
     faults = []
     for name in columns.values:
         table = _filled(block[name])
-        with np.errstate(invalid="ignore"):
-            bad = ~(np.abs(table, dtype=np.float64) <= MAX_MAGNITUDE) & ~closing[:, None]
-        if bad.any():
+        if (bad := ~_is_sound_at(table) & ~closing[:, None]).any():
             row, column = divmod(int(bad.argmax()), table.shape[1])
-            faults.append((row, _column(name, column, table.shape[1]), block[name][row, column]))
+            faults.append(
+                (row, column_name(name, column, table.shape[1]), block[name][row, column])
+            )
     row, place, value = min(faults, key=lambda fault: fault[0])
     if value is np.ma.masked:
-        return places.fault(start + row, place, MISSING)
+        return places.fault(start + row, place, f"{MISSING} {MEND}")
     cause = f"is beyond ±{MAX_MAGNITUDE:g}" if np.isfinite(value) else "is not a finite number"
-    return places.fault(start + row, place, f"{value} {cause}. Fix or remove that episode.")
+    return places.fault(start + row, place, f"{value} {cause}. Fix or remove that episode. {MEND}")
 
 
 def _note_evidence(
@@ -182,6 +213,40 @@ def _note_evidence(
             ledger.write(role, names[0], np.where(is_known, ticks.astype(np.float64), np.nan))
         else:
             ledger.unreadable.add(role)
+
+
+def _note_times(
+    block: Block, names: list[str], reading: Reading, places: Places, start: int
+) -> None:
+    from cdt_fast.data.readers.cells import text_of  # both need Arrow, which is slow to import
+    from cdt_fast.data.readers.times import DATE_ORDERS, times_of
+
+    layout, parts = reading.layout, []
+    for name in names:
+        cells = _filled(block[name])
+        parts.append(times := times_of(cells, layout.decimal_comma))
+        orders = [DATE_ORDERS.index(layout.date_order)] if layout.date_order else slice(None)
+        bad = np.isnan(times.seconds[:, orders]).all(1)
+        if bad.any() and (layout.missing == "refuse" or (bad.all() and not reading.ledger.rows)):
+            cell = cells[row := int(bad.argmax())]
+            order = f" in the order {layout.date_order}" if layout.date_order else ""
+            text = str(cell[0]) if isinstance(cell, np.ndarray) else text_of(cell)
+            raise places.fault(
+                start + row,
+                name,
+                f"{text[:40]!r} is not a time{order}. "
+                "A time is like 2024-03-01 08:00:00 or 01/03/2024 08:00, or is a number. "
+                "--missing hold or drop leaves out a row that has none.",
+            )
+    seconds, kinds = sum(x.seconds for x in parts), sorted(x.kind for x in parts)
+    if np.isfinite(seconds).any():
+        if len(kinds) > 1 and kinds != ["dates", "times of day"]:
+            raise InputError(
+                f"{places.where}: --time-column takes one column, or a date and a time of day."
+            )
+        reading.record(f"{places.where}, {places.row(start)}", "times", kinds[0])
+    for order, column in zip(DATE_ORDERS, np.transpose(seconds), strict=True):
+        reading.ledger.write("instant", " and ".join(names), column, order)
 
 
 def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -30,6 +30,8 @@ class Rounding:
             return
         stride = int(len(values[0]) ** 0.5) // 8 | 1
         exact = np.concatenate([x[::stride] for x in values], 1, dtype=np.float64)
+        if not len(exact := exact[~np.isnan(exact).any(1)]):
+            return
         both = np.stack([exact, exact.astype(np.float32) - exact])
         if self._first is None:
             self._first = both[:, :1].copy()
@@ -83,6 +85,20 @@ def wild_values(
             yield Wild(row, column, float(values[row]), len(rows), rest.min(), rest.max())
 
 
+def coded_rows(name: str, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Where one column of such an array has a code for "no reading". It may have NaN too."""
+    extremes = [x for x in (np.nanmin(values), np.nanmax(values)) if _is_code(x)]
+    known = values[~np.isnan(values)] if extremes else values[:0]
+    if len(known) <= 2 * FEW:
+        return np.zeros(0, int)
+    rows = np.flatnonzero(np.isin(values, _placeholders(name, known, np.median(known), extremes)))
+    return rows[:0] if 2 * len(rows) >= len(known) or _is_bonus(name, rows, starts) else rows
+
+
+def _is_code(value: float) -> bool:
+    return bool(CODES.fullmatch(np.format_float_positional(np.float32(value), trim="-")))
+
+
 def _is_bonus(name: str, rows: np.ndarray, starts: np.ndarray) -> bool:
     """A prize or a penalty at episodes' ends may be of any size, if it is not one freak."""
     return name == "rewards" and bool(np.isin(rows + 1, starts).all())
@@ -94,7 +110,7 @@ def _placeholders(
     """The extremes that stand for "no reading", on however many rows."""
     gaps: dict[float, float] = {}
     for x in extremes:
-        if CODES.fullmatch(np.format_float_positional(np.float32(x), trim="-")):
+        if _is_code(x):
             gaps[x] = CODE_GAP
         elif abs(x) >= 1e4 and np.sum(values == x) > 2:
             gaps[x] = GAPS[name][1]
