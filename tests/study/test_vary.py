@@ -174,6 +174,16 @@ def test_a_stored_sweep_takes_a_new_axis(version, tmp_path):
     assert all(before) and set(after) == {(0.5, None), *((0, x) for x in before)}
 
 
+def test_a_run_that_was_extended_by_hand_gets_a_line_of_its_own(tmp_path):
+    folder = shutil.copytree(V2 / "sweep", tmp_path / "s")
+    path = next(folder.glob("*context=3*/config.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"steps": 9, "restarts": [2]}))
+    assert [(x["settings"]["steps"], x["settings"]["context"]) for x in cells(folder)] == [
+        (2, 2),
+        (9, 3),
+    ]
+
+
 def test_a_varied_run_is_the_run_that_train_makes(cli, logs, tmp_path):
     line = f"{LINE} --heads 3 --variant dt"  # 3 does not divide the preset's width
     assert cli(f"{line} --vary width=6 --vary episode-steps=None,5")[0] == 0

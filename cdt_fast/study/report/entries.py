@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +20,14 @@ from cdt_fast.study.sweep.settings import (
     WITHOUT_EFFECT,
     Values,
     applies,
+    plain,
     recorded,
     resolved,
     sources_text,
 )
 from cdt_fast.training.init import SIZES
 
-THRESHOLD = "action_error_threshold"
+THRESHOLD, EXTENSION = "action_error_threshold", ("steps", "restarts")
 # The data has a say in these, so they count only where they differ on one dataset.
 BY_DATASET = (*OF_THE_DATA, "target_return", "holdout", THRESHOLD)
 # These move last bits at most, so they tell apart only the runs that nothing else does.
@@ -64,15 +66,20 @@ def find_entries(folder: Path) -> tuple[list[Entry], list[str]]:
 
 
 def _planned(folder: Path, plan: manifest.Manifest) -> tuple[list[Entry], list[str]]:
-    entries = []
+    entries, varied = [], plan.varied
     for run in plan.runs:
         settings = {name: x for name, x in plan.settings_of(run).items() if run.takes(name)}
-        axes = run.dataset, run.env, run.variant, run.threshold, run.seed
+        settings |= dict(run.varied)
         result = finished_result(folder / run.name)
-        if settings.get("init"):  # its sizes are that policy's, and not the preset's
-            settings |= {x: result.config.get(x) for x in SIZES} if result else {}
-        entries.append(Entry(run.name, *axes, settings | dict(run.varied), result))
-    varied = plan.varied
+        if result and result.config:
+            if settings.get("init"):  # its sizes are that policy's, and not the preset's
+                settings |= {name: result.config.get(name) for name in SIZES}
+            if result.config.get("steps") != settings.get("steps"):  # `train` has extended it
+                settings |= {name: plain(result.config.get(name)) for name in EXTENSION}
+                varied |= {name for name in EXTENSION if settings[name]}
+                result = dataclasses.replace(result, extras={})  # those are of the shorter run
+        axes = run.dataset, run.env, run.variant, run.threshold, run.seed
+        entries.append(Entry(run.name, *axes, settings, result))
     return entries, [name for name in SETTINGS if name in varied]
 
 
