@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import math
@@ -144,6 +145,15 @@ def find_task(name: str) -> Task:
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"--env {name}: Gymnasium cannot make this task: {error}") from error
     return _described(name, sensors, motors, gymnasium.registry[name].max_episode_steps)
+
+
+def function_name(make: Callable[[], Any]) -> str:
+    """How a task's function is written down: `heavy()`, or for a partial `make(g=3.7)`."""
+    if not isinstance(make, functools.partial):
+        return f"{getattr(make, '__name__', type(make).__name__).strip('<>')}()"
+    given = [*map(repr, make.args), *(f"{name}={x!r}" for name, x in make.keywords.items())]
+    arguments = re.sub(r" at 0x\w+", "", ", ".join(given))  # an address differs in each process
+    return f"{function_name(make.func)[:-1]}{arguments})"
 
 
 def _task_from_function(make: Callable[[], Any]) -> Task:

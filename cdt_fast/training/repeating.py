@@ -9,7 +9,7 @@ from typing import Any
 from cdt_fast.config import LIMITS, TrainConfig
 from cdt_fast.config.record import DERIVED
 from cdt_fast.config.run import Repeat
-from cdt_fast.envs.tasks import Task
+from cdt_fast.envs.tasks import Task, function_name
 from cdt_fast.errors import InputError
 from cdt_fast.runs.checkpoint import recorded_setup
 from cdt_fast.training import resuming
@@ -26,7 +26,8 @@ def record_extras(
         "directory": str(Path.cwd()),
         "derived": {name: recipe[name] for name in was_open},
     }
-    return extras | ({"env": None, "env_function": task.name} if task and task.make else {})
+    make = task and task.make
+    return extras | ({"env": None, "env_function": function_name(make)} if make else {})
 
 
 def usable_setup(config: TrainConfig) -> dict[str, Any]:

@@ -107,6 +107,7 @@ def test_methods_and_values_are_compared_with_all_else_the_same(tmp_path):
     ) in text
     assert "| mean of 2 |  | 10 | 11.0 [8.5, 13.5] | 30.0 [30.0, 30.0] |" in text
     assert text.count("| BC − DT |") == 2 and "| all | 5 | 2 | 9.0 [6.5, 11.5] | higher |" in text
+    assert "| a.csv | – | DT | 10 | run00, run08, run16 |" in text
     assert "| context 10 − 5 | BC | 2 | 15.0 [15.0, 15.0] | higher |" in text
 
 

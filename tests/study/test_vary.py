@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import shutil
 import subprocess
@@ -87,6 +88,14 @@ def test_a_setting_is_crossed_only_with_the_runs_that_take_it():
 def test_a_set_with_its_own_task_is_not_crossed_with_the_papers():
     runs = listed([], envs=("hopper", "walker2d"), datasets=("builtin:medium", "builtin:dosing"))
     assert [run.env for run in runs] == ["hopper", "walker2d", None]
+
+
+def test_tasks_from_functions_are_told_apart_by_their_names_and_arguments():
+    make = pytest.importorskip("gymnasium").make
+    runs = listed([], envs=[functools.partial(make, "Pendulum-v1", g=g) for g in (3, 9)])
+    assert [run.env for run in runs] == [f"make('Pendulum-v1', g={g})" for g in (3, 9)]
+    with pytest.raises(InputError, match="have the name lambda"):
+        listed([], envs=[lambda g=g: make("Pendulum-v1", g=g) for g in (3, 9)])
 
 
 def test_any_text_gets_a_short_folder_of_its_own():

@@ -105,6 +105,7 @@ def _cell(results: Results, row: Row, column: Column) -> Record:
         "estimated_reward_high": mean(_estimate_end(1)),
         "logged_reward_mean": mean(_summary("logged_reward_mean")),
         **{f"heldout_{name}": mean(_summary(f"heldout_{name}")) for name in HELD_OUT},
+        "folders": results.folders[row, column],
     }
 
 

@@ -87,7 +87,7 @@ def _loose(path: Path) -> Entry:
     config, folder = read_json(path), path.parent
     try:
         variant, dataset = VARIANTS.get(config["variant"]), sources_text(config["dataset"])
-        env = f"{function}()" if (function := config.get("env_function")) else config["env"]
+        env = config.get("env_function") or config["env"]
         values = recorded(config) | {THRESHOLD: config[THRESHOLD]}
         values |= {label: config[x][:8] for label, x in CONTENTS.items() if config.get(x)}
         settings = {name: x for name, x in values.items() if applies(name, variant, dataset)}

@@ -64,8 +64,8 @@ def comma_separated(cells: list[Record], varied: list[str]) -> str:
     """A line a cell, with numbers in full, and a field for each setting that differs."""
 
     def field(value: Any) -> Any:
-        if isinstance(value, tuple):
-            value = value_text(value)
+        if isinstance(value, list | tuple):
+            value = value_text(tuple(value))
         if not isinstance(value, str):
             return value
         # A spreadsheet would run it as a formula, also where it splits the line at a semicolon.

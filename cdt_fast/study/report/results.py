@@ -77,6 +77,7 @@ class Results:
     settings: dict[str, Any]  # those that all runs share
     varied: list[str]
     cells: dict[tuple[Row, Column], dict[int, Result | None]]  # by seed; None is a missing run
+    folders: dict[tuple[Row, Column], list[str]]
     missing: list[str]
 
     @functools.cached_property
@@ -114,11 +115,12 @@ def first_measure(lines: list[dict[str, Any]]) -> str | None:
 def load_results(folder: Path) -> Results:
     """A sweep's folder, or any other whose subfolders are runs."""
     entries, varied = find_entries(folder)
-    results = Results(_shared(entries, varied), varied, {}, [])
+    results = Results(_shared(entries, varied), varied, {}, {}, [])
     for entry in entries:
         column = Column(entry.variant, entry.threshold, entry.values(varied))
-        cell = results.cells.setdefault((Row(entry.dataset, entry.env), column), {})
-        cell[entry.seed] = entry.result
+        key = Row(entry.dataset, entry.env), column
+        results.cells.setdefault(key, {})[entry.seed] = entry.result
+        results.folders.setdefault(key, []).append(entry.name)
         if entry.result is None:
             results.missing.append(entry.name)
     return results

@@ -96,6 +96,14 @@ def make_tables(facts: Record) -> list[Table]:
             varied,
             lambda x: _number(x["best_checkpoint_mean"], x) if x["seeds_finished"] else MISSING,
         ),
+        _listing(
+            "Folders",
+            "The runs behind each cell.",
+            cells if varied else [],
+            varied,
+            _SUBJECT,
+            {"runs": lambda x: ", ".join(x["folders"])},
+        ),
     ]
     return [table for table in tables if table.rows]
 

@@ -119,16 +119,18 @@ def _by_name(values: Iterable[Any], name_of: Callable[[Any], str]) -> dict[Any, 
     for value in values:
         first = named.setdefault(name := value and name_of(value), value)
         if first is not value and not (isinstance(first, str) and isinstance(value, str)):
-            raise InputError(f"two of this sweep's tasks or variants have the name {name}.")
+            raise InputError(
+                f"two of this sweep's tasks or variants have the name {name}. Rename one."
+            )
     return named
 
 
 def _env_name(env: Any) -> str:
     """One spelling for each of the paper's tasks."""
-    from cdt_fast.envs.tasks import task_from_flag
+    from cdt_fast.envs.tasks import function_name, task_from_flag
 
     name = task_from_flag(TrainConfig(env=env).env or "").name
-    return f"{name}()" if callable(env) else name if name in PAPER_ENVS else env
+    return function_name(env) if callable(env) else name if name in PAPER_ENVS else env
 
 
 def _variant_name(variant: Any) -> str:
