@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import hashlib
+from typing import Any
 
 import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.fields import Fields, describe_fields, listing
+from cdt_fast.envs.fields import column_names, describe_fields, listing
 from cdt_fast.errors import InputError
 
 
@@ -15,38 +17,35 @@ def matched(contents: PolicyFile, data: Dataset) -> Dataset:
     """By name where both have names, leaving out the others; else by position."""
     for role in ("observation", "action"):
         wanted, found = getattr(contents, f"{role}_fields"), data.fields(role)
-        width, array = getattr(contents.size, f"{role}_dim"), getattr(data, f"{role}s")
-        if wanted and found and wanted != found:
-            data = _picked(data, role, wanted)
-        elif array.shape[1] != width:
+        width, own_width = getattr(contents.size, f"{role}_dim"), getattr(data, f"{role}s").shape[1]
+        if wanted and found:
+            names = column_names(wanted, width, role), column_names(found, own_width, role)
+            data = _picked(data, role, *names)
+        elif own_width != width:
             raise InputError(
-                f"{data.source}: its {role}s are {describe_fields(found, array.shape[1])}, and "
-                f"the policy's are {describe_fields(wanted, width)}."
+                f"{data.source}: its {role}s are {describe_fields(found, own_width)}, and the "
+                f"policy's are {describe_fields(wanted, width)}."
             )
+        if wanted:
+            data = dataclasses.replace(data, manifest=data.manifest | {f"{role}_fields": wanted})
     return data
 
 
-def _picked(data: Dataset, role: str, wanted: Fields) -> Dataset:
-    widths, name = dict(data.fields(role)), f"{role}s"
-    if missing := [part for part, _ in wanted if part not in widths]:
+def _picked(data: Dataset, role: str, wanted: list[str], found: list[str]) -> Dataset:
+    if wanted == found:
+        return data
+    places, name = {column: i for i, column in enumerate(found)}, f"{role}s"
+    if missing := [column for column in wanted if column not in places]:
         raise InputError(
             f"{data.source}: the policy needs the {role}(s) {listing(missing)}, and those read "
-            f"are {listing(list(widths))}. Choose with --{role}-columns, or rename them."
+            f"are {listing(found)}. Choose with --{role}-columns, or rename them."
         )
-    for part, width in wanted:
-        if widths[part] != width:
-            raise InputError(
-                f"{data.source}: {part} has {widths[part]} number(s) a step, and the policy was "
-                f"trained on {width}."
-            )
-    ends = dict(zip(widths, np.cumsum(list(widths.values())).tolist(), strict=True))
-    columns = [i for part, width in wanted for i in range(ends[part] - width, ends[part])]
-
-    manifest = copy.deepcopy(data.manifest)
-    manifest[f"{role}_fields"] = wanted
+    order, manifest = [places[column] for column in wanted], copy.deepcopy(data.manifest)
     levels = [manifest["action_levels"]] if role == "action" else []
     for by_column in (*manifest["statistics"][name].values(), *levels):
-        by_column[:] = [by_column[i] for i in columns]
-    manifest["fingerprint"] += f" {name} {columns}"  # copies on a GPU are shared by it
-    array = np.asarray(getattr(data, name)).take(columns, 1)
-    return dataclasses.replace(data, manifest=manifest, **{name: array})  # type: ignore[arg-type]
+        by_column[:] = [by_column[i] for i in order]
+    # Runs on a GPU share their copies of the data by its fingerprint.
+    recipe = f"{data.fingerprint} {name} {order}"
+    manifest["fingerprint"] = hashlib.sha256(recipe.encode()).hexdigest()
+    arrays: dict[str, Any] = {name: np.asarray(getattr(data, name)).take(order, 1)}
+    return dataclasses.replace(data, manifest=manifest, **arrays)

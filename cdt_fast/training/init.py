@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from cdt_fast.acting.matching import matched
 from cdt_fast.acting.policy_file import PolicyFile, load_policy_file
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.config.record import INIT
@@ -71,16 +72,12 @@ class Init:
                 getattr(data, f"{role}s").shape[1],
             )
             own_width = getattr(self.policy.size, f"{role}_dim")
-            order = list(range(width))
             if fields and data.fields(role):
                 ours, theirs = (column_names(x, width, role) for x in (fields, data.fields(role)))
                 self._check_names(role, ours, theirs, data.source)
-                places = {name: i for i, name in enumerate(theirs)}
-                order = [places[name] for name in ours]
             elif width != own_width:
                 raise self.mismatch(f"it has {own_width} {role}s, but {data.source} has {width}.")
-            data = _reordered(data, role, order, fields) if fields else data
-        return data
+        return matched(self.policy, data)
 
     def _check_names(self, role: str, ours: list[str], theirs: list[str], source: str) -> None:
         lacking, extra = sorted(set(ours) - set(theirs)), sorted(set(theirs) - set(ours))
@@ -121,18 +118,6 @@ def find_init(config: TrainConfig, saved: Mapping[str, Any]) -> Init | None:
     if init.fingerprint != began_with:
         raise init.mismatch(f"this is not the policy that {config.out} began with.")
     return init
-
-
-def _reordered(data: Dataset, role: str, order: list[int], fields: Any) -> Dataset:
-    name, manifest = f"{role}s", data.manifest | {f"{role}_fields": fields}
-    if order == sorted(order):
-        return dataclasses.replace(data, manifest=manifest)
-    if role == "action":
-        manifest["action_levels"] = [data.action_levels[i] for i in order]
-    figures = {key: [x[i] for i in order] for key, x in manifest["statistics"][name].items()}
-    manifest["statistics"] = manifest["statistics"] | {name: figures}
-    arrays: dict[str, Any] = {name: np.take(getattr(data, name), order, axis=1)}
-    return dataclasses.replace(data, manifest=manifest, **arrays)
 
 
 def _rescaled_inputs(weight: Tensor, kinds: int, old: Scaling, new: Scaling) -> Tensor:
