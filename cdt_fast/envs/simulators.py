@@ -82,7 +82,7 @@ class GymnasiumSimulator:
         results = [self._envs[i].step(a) for i, a in zip(envs, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         said = [info.get("is_success", info.get("success")) for info in infos]
-        self._successes[envs] = [bool(x) for x in said]
+        self._successes[envs] = [x is not None and np.all(x) for x in said]
         self._tells_success |= any(x is not None for x in said)
         done = np.array(terminated, bool) | np.array(truncated, bool)
         return self._stacked(observations), np.array(rewards, np.float64).reshape(-1), done
