@@ -20,7 +20,7 @@ FACTS: dict[str, Any] = {
     **dict.fromkeys(("fingerprint", "runtime", "directory", "backend", "device", "precision"), str),
     **dict.fromkeys(("matmul", "kernels", "simd", "init_fingerprint", "env_function"), str | None),
     **dict.fromkeys(("simulator", "sampler", "out", "resumed_with"), str | None),
-    "heldout_episodes": int,
+    **dict.fromkeys(("heldout_episodes", "builtin_steps"), int | None),
 }
 # Left open, these follow from other settings or from the data.
 DERIVED = ("env", "warmup_steps", "alpha_min", "target_return", "action_error_threshold", "holdout")
@@ -49,7 +49,9 @@ def settings(content: Mapping[str, Any], folder: Path, given: Mapping[str, Any])
         # Another run is asked for, so what was left open is open again, unless it was edited.
         derived = content.get("derived", {})
         values = {name: x for name, x in values.items() if derived.get(name, ...) != x}
-    if not all(map(_is_builtin, (values["dataset"], given.get("dataset", "builtin:")))):
+    if isinstance(values["dataset"], list):
+        values["dataset_steps"] = content.get("builtin_steps")
+    if not all(map(_has_builtin, (values["dataset"], given.get("dataset", "builtin:")))):
         values.pop("dataset_steps", None)  # it only says how much was read
     directory = Path(content.get("directory", ""))
     values |= {x: _located(values[x], directory) for x in ("dataset", "init") if x in values}
@@ -71,11 +73,11 @@ def _needs_python(what: str, name: str) -> str:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _is_builtin(source: Any) -> bool:
-    return isinstance(source, str) and source.startswith("builtin:")
+def _has_builtin(sources: Any) -> bool:
+    return any(isinstance(x, str) and x.startswith("builtin:") for x in _listed(sources))
 
 
 def _located(path: Any, directory: Path) -> Any:

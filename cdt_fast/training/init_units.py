@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from cdt_fast.acting.policy_file import PolicyFile
+from cdt_fast.acting.policy_file import PolicyFile, Ranges
 from cdt_fast.data.levels import MOST_LEVELS, Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
@@ -69,7 +69,7 @@ def _joint_levels(data: Dataset, policy: PolicyFile) -> Levels:
     return tuple(joint)
 
 
-def _joint_ranges(fitted: Units, policy: PolicyFile) -> tuple[tuple[float, ...], ...]:
+def _joint_ranges(fitted: Units, policy: PolicyFile) -> Ranges:
     """If the policy's file has none, its readings are taken to have had the usual spread."""
     mean, reach = policy.scaling.observation_mean, USUAL_REACH * policy.scaling.observation_std
     old = policy.observation_ranges or np.transpose([mean - reach, mean + reach]).tolist()

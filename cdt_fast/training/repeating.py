@@ -23,6 +23,7 @@ def record_extras(
     was_open = [x for x in DERIVED if getattr(config, x) in (None, inherited.get(x))]
     extras = {
         "init": config.init and os.fspath(config.init),
+        "builtin_steps": config.dataset_steps,  # among several sources, the total does not tell
         "directory": str(Path.cwd()),
         "derived": {name: recipe[name] for name in was_open},
     }

@@ -11,7 +11,7 @@ from cdt_fast import TrainConfig, Trainer
 from cdt_fast.data.store import open_store
 from cdt_fast.engine import host
 from cdt_fast.errors import InputError
-from tests.helpers import assert_same_tensors, tiny_trainer, write_hdf5
+from tests.helpers import assert_same_tensors, episodes, tiny_trainer, write_hdf5
 from tests.test_formats import V1, V2
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -53,6 +53,14 @@ def test_built_in_data_keeps_its_size_and_the_run_its_arithmetic(tmp_path):
         (doubt,) = doubts(Trainer(TrainConfig.from_file(first, backend="reference")))
     assert_same_policy(first, again)
     assert "computed with backend cpu" in doubt
+
+
+def test_a_run_on_several_sources_has_the_same_data_again(tmp_path):
+    sources = [write_hdf5(tmp_path / "a.hdf5", episodes([9, 9], 2, 1)), "builtin:dosing"]
+    flags = {"dataset_steps": 100, "steps": 1, "eval_episodes": 0, "variant": "dt"}
+    tiny_trainer(sources, **flags, out=tmp_path / "run").fit()
+    trainer = Trainer(TrainConfig.from_file(tmp_path / "run"))
+    assert len(trainer.plan.data.rewards) == 118 and not doubts(trainer)
 
 
 def test_a_run_from_a_machine_that_this_is_not_says_so(logs, tmp_path, monkeypatch):
