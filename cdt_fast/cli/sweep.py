@@ -12,7 +12,7 @@ from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.study.sweep.file import read_sweep
 from cdt_fast.study.sweep.grid import Grid
-from cdt_fast.study.sweep.settings import AXES, FIELDS, LAYOUT
+from cdt_fast.study.sweep.settings import AXES, FIELDS
 from cdt_fast.study.sweep.vary import parse_axes
 
 
@@ -69,9 +69,7 @@ def parse(args: list[str], prog: str) -> dict[str, Any]:
         given = read_sweep(file, given)
     # As axes, since `--seed 0` in a config could not be told from no flag.
     given |= {AXES[name]: (given.pop(name),) for name in AXES if name in given}
-    # A shared flag may need a varied one, as --max-gap does --time-column.
-    shared = {name: values[0] for name, values in given["vary"].items() if name in LAYOUT}
-    shared |= {name: given.pop(name) for name in FIELDS if name in given}
+    shared = {name: given.pop(name) for name in FIELDS if name in given}
     return {"config": TrainConfig(**shared), **given}
 
 

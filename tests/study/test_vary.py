@@ -85,6 +85,14 @@ def test_a_setting_is_crossed_only_with_the_runs_that_take_it():
     assert runs[0].name == "builtin_dosing-cdt-dataset_steps=9-target_return=-5-alpha_min=0-seed0"
 
 
+def test_several_sources_are_one_dataset_which_takes_the_flags_of_each():
+    shared = TrainConfig(dataset=["builtin:dosing", "a.csv"], dataset_steps=9)
+    (run,) = listed(["episode-steps=5"], shared)
+    config = run.config(shared)
+    assert (config.dataset_steps, config.episode_steps) == (9, 5)
+    assert list(config.dataset) == ["builtin:dosing", "a.csv"]
+
+
 def test_a_set_with_its_own_task_is_not_crossed_with_the_papers():
     runs = listed([], envs=("hopper", "walker2d"), datasets=("builtin:medium", "builtin:dosing"))
     assert [run.env for run in runs] == ["hopper", "walker2d", None]
@@ -183,6 +191,15 @@ def test_a_stored_sweep_takes_a_new_axis(version, tmp_path):
     assert all(before) and set(after) == {(0.5, None), *((0, x) for x in before)}
 
 
+def test_a_flag_that_leaves_the_fingerprint_alone_cannot_change_within_a_sweep(tmp_path):
+    folder = shutil.copytree(V2 / "sweep", tmp_path / "s")
+    sizes = {"steps": 2, "batch_size": 2, "width": 4, "layers": 1, "eval_episodes": 1}
+    flags = {"true_ends": "all", **sizes}
+    with pytest.raises(InputError, match="--true-ends None, not all"):
+        admitted(Manifest.load(folder), folder, "seed=1", dataset="logs.npz", **flags)
+    admitted(Manifest.load(folder), folder, "seed=1", dataset="other.npz", **flags)
+
+
 def test_a_run_that_was_extended_by_hand_gets_a_line_of_its_own(tmp_path):
     folder = shutil.copytree(V2 / "sweep", tmp_path / "s")
     path = next(folder.glob("*context=3*/config.json"))
@@ -259,6 +276,7 @@ class Mine(DT):
     name = "mine"
 
 sizes = {"device": "cpu", "steps": 2, "width": 8, "layers": 1, "eval_episodes": 1}
+sizes["reward_formula"] = lambda columns: -columns["rewards"]
 config = TrainConfig(lambda: gymnasium.make("Pendulum-v1"), "logs.hdf5", out="s", **sizes)
 for _ in range(2):
     sweep(config, {"context": np.array([3])}, variants=[Mine()], seeds=np.arange(1))
@@ -267,7 +285,7 @@ print([(x["column"], x["env"], x["settings"], x["measure"]) for x in report("s")
 
 
 @pytest.mark.slow
-def test_a_script_sweeps_its_own_variant_and_task_with_no_main_guard(tmp_path):
+def test_a_script_sweeps_its_own_variant_task_and_reward_with_no_main_guard(tmp_path):
     write_hdf5(tmp_path / "logs.hdf5", episodes([5, 5], 3, 1))
     (tmp_path / "study.py").write_text(SCRIPT)
     done = subprocess.run(

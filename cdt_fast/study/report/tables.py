@@ -220,7 +220,7 @@ def _held_out(cells: list[Record], varied: list[str]) -> Table:
     figures = {name: f for name, f in figures.items() if any(f(x) != NONE for x in cells)}
     note = "Means over seeds. The errors show imitation and prediction, not control."
     if any(cell[ESTIMATE] is not None for cell in cells):
-        note += " Rewards are for a step. The policy's is an estimate: it has not been run."
+        note += " Rewards are for a step. The policy's is an estimate, from the logs alone."
     return _listing(HELD_OUT, note, cells, varied, _SUBJECT, figures)
 
 

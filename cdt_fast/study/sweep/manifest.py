@@ -2,16 +2,23 @@
 
 import contextlib
 import dataclasses
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cdt_fast.config import TrainConfig, flag
+from cdt_fast.config import Layout, TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder, read_json
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.settings import COMPARED, SETTINGS, in_order, plain, recorded, resolved
+from cdt_fast.study.sweep.settings import (
+    COMPARED,
+    SETTINGS,
+    in_order,
+    plain,
+    recorded,
+    resolved,
+    value_text,
+)
 from cdt_fast.study.sweep.vary import check_count
 
 NAME, VERSION = "sweep.json", 2
@@ -96,17 +103,31 @@ class Manifest:
                 self.runs.append(run)
             admitted.append(dataclasses.replace(run, folder=known.get(run, run.name)))
         check_count(len(self.runs))
+        self._check_layouts(folder, admitted, shared)
         return admitted
+
+    def _used(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """For each `data_key`, the settings of a run that has begun."""
+        used = {}
+        for run in self.runs:
+            with contextlib.suppress(InputError, FileNotFoundError, NotADirectoryError):
+                if run.data_key not in used:
+                    used[run.data_key] = recorded(read_json(folder / run.name / "config.json"))
+        return used
+
+    def _check_layouts(self, folder: Path, runs: list[Run], shared: TrainConfig) -> None:
+        """Each dataset may have its own. Some flags change a run and not the data's fingerprint."""
+        used = self._used(folder)
+        for key, run in {run.data_key: run for run in runs if run.data_key in used}.items():
+            for name, value in (Layout().layout() | run.config(shared).stated()).items():
+                if used[key][name] != value:
+                    raise _differs(folder, name, used[key][name], value)
 
     def _widen(self, folder: Path, names: set[str], shared: TrainConfig) -> None:
         """The runs so far keep their folders, and stand at the values that they had."""
         if not names:
             return
-        defaults, used = resolved(TrainConfig(preset=shared.preset)), {}
-        for run in self.runs:
-            with contextlib.suppress(InputError, FileNotFoundError):  # damaged, or not begun
-                if run.data_key not in used:
-                    used[run.data_key] = recorded(read_json(folder / run.name / "config.json"))
+        defaults, used = resolved(TrainConfig(preset=shared.preset)), self._used(folder)
         before = dict(self.fingerprints)
         for run in self.runs:
             self.fingerprints.pop(run.data_key, None)
@@ -126,9 +147,7 @@ class Manifest:
             theirs = defaults | self.settings_of(run)  # its release may have had fewer
             for name, value in _compared(_resolved(run, shared), targets).items():
                 if theirs[name] != value and run.takes(name):
-                    texts = json.dumps(theirs[name]), json.dumps(value)
-                    advice = "Repeat its settings" + ", add this one to --vary" * (name in SETTINGS)
-                    raise other_setting(folder, name, *texts, advice)
+                    raise _differs(folder, name, theirs[name], value)
 
     def check_unchanged(self, folder: Path, what: str, key: str, fingerprint: str) -> None:
         if self.fingerprints.setdefault(key, fingerprint) != fingerprint:
@@ -140,6 +159,11 @@ class Manifest:
 
 def varied_names(runs: list[Run]) -> set[str]:
     return {name for run in runs for name, _ in run.varied}
+
+
+def _differs(folder: Path, name: str, theirs: object, ours: object) -> InputError:
+    advice = "Repeat its settings" + ", add this one to --vary" * (name in SETTINGS)
+    return other_setting(folder, name, value_text(theirs), value_text(ours), advice)
 
 
 def _resolved(run: Run, shared: TrainConfig) -> dict[str, Any]:

@@ -24,6 +24,7 @@ OF_THE_DATA = (*LAYOUT, "dataset_steps")
 WITHOUT_EFFECT = ("log_every", "checkpoint_every")
 # A preset counts by its values, a layout by the data it gives, and `arithmetic.py` has the choices.
 COMPARED = tuple(x for x in SETTINGS if x not in ("preset", *LAYOUT, *CHOICES, *WITHOUT_EFFECT))
+AND = " + "  # between the sources of one dataset
 
 Values = tuple[tuple[str, Any], ...]  # by name, in the order of the fields
 
@@ -46,7 +47,7 @@ def value_text(value: Any) -> str:
 
 
 def sources_text(dataset: str | Sequence[str]) -> str:
-    return dataset if isinstance(dataset, str) else " + ".join(dataset)
+    return dataset if isinstance(dataset, str) else AND.join(dataset)
 
 
 def values_text(values: Mapping[str, Any] | Values) -> str:
@@ -56,7 +57,7 @@ def values_text(values: Mapping[str, Any] | Values) -> str:
 def applies(name: str, variant: Variant | None, dataset: str) -> bool:
     """Whether a setting can change such a run. `variant` is None if its code is not at hand."""
     if name in OF_THE_DATA:
-        return dataset.startswith("builtin:") == (name not in LAYOUT)
+        return any(x.startswith("builtin:") != (name in LAYOUT) for x in dataset.split(AND))
     if variant is None:
         return True
     if name == "target_return":

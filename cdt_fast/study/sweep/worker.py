@@ -22,9 +22,11 @@ from cdt_fast.training.interrupts import Interrupted, Interrupts
 
 def by_name(data: Dataset) -> dict[str, Any]:
     """The dataset's fields, with a path for each map: a store never changes, as its source may."""
-    return {
-        k: Path(x.filename or "") if isinstance(x, np.memmap) else x for k, x in vars(data).items()
-    }
+    fields = dict(vars(data))
+    for name, x in fields.items():
+        if isinstance(x, np.memmap):  # a store that is not kept, as a function's, has no files
+            fields[name] = path if (path := Path(x.filename or "")).is_file() else np.asarray(x)
+    return fields
 
 
 def _mapped(fields: dict[str, Any]) -> Dataset:
