@@ -9,19 +9,20 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import pickle
 import sys
 import types
 from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
-import cloudpickle
 import torch
 
 from cdt_fast import _C
 from cdt_fast.config import CHOICES, PRESETS, TrainConfig, resolve_settings
 from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.errors import InputError
+from cdt_fast.method.declaration import Variant
 from cdt_fast.reporter import SILENT
 from cdt_fast.study.sweep import worker
 from cdt_fast.study.sweep.executor import Ended, Event, Job, Stepped
@@ -44,6 +45,15 @@ def _script_hidden() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
+def _pickled(message: Any, config: TrainConfig) -> bytes:
+    """A script's own functions and variants go as their code, since the worker lacks the script."""
+    if not any(callable(x) or isinstance(x, Variant) for x in vars(config).values()):
+        return pickle.dumps(message)
+    import cloudpickle  # one of Gymnasium's requirements, which a bare GPU server lacks
+
+    return cloudpickle.dumps(message)
+
+
 class _Worker:
     def __init__(self, context: Any, device: str, *arguments: Any) -> None:
         self.device = device
@@ -60,7 +70,7 @@ class _Worker:
         config = dataclasses.replace(job.order.config, device=self.device)
         message = number, job.order._replace(config=config), worker.by_name(job.data)
         with contextlib.suppress(ConnectionError):  # `news` will say that it died
-            self.pipe.send_bytes(cloudpickle.dumps(message))  # with a script's own task or variant
+            self.pipe.send_bytes(_pickled(message, config))
 
     def news(self) -> list[Stepped | Ended]:
         try:
