@@ -21,6 +21,13 @@ def test_a_version_1_store_opens():
     assert {name: facts[name] for name in EXPECTED["store"]} == pytest.approx(EXPECTED["store"])
 
 
+def test_a_version_2_store_keeps_its_true_ends_and_levels():
+    data = open_store(V2 / "store", "v2")
+    assert data.episode_starts.tolist() == [0, 4, 8, 12]
+    assert data.terminated.tolist() == [False, True, False]
+    assert data.action_levels == ((), (0, 1))
+
+
 def test_a_version_1_policy_acts_as_it_did():
     policy = Policy.load(V1 / "run")
     actions = [policy.act(x) for x in open_store(V1 / "store", "v1").observations[:5]]

@@ -83,8 +83,10 @@ def load_dataset(
 
     names = [x for part in parts for x in _listed(part.origin["dataset"])]
     is_kept = IN_MEMORY not in names and not callable(asked.reward_formula)
-    data = joined(parts, " + ".join(x.source for x in parts), asked.continuous_actions, is_kept)
     flags = asked.stated() or parts[0].origin["layout"]
+    data = joined(
+        parts, " + ".join(x.source for x in parts), "continuous_actions" in flags, is_kept
+    )
     return dataclasses.replace(data, origin={"dataset": names, "layout": flags})
 
 

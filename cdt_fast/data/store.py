@@ -44,6 +44,7 @@ REMARKS = {
 }
 TRUE_ENDS_FROM = {
     "stated": "as the source states",
+    "unmarked": "as the source marks no fall or goal",
     "inferred": "as inferred from their lengths and rewards; --true-ends overrules that",
     "--true-ends": "by --true-ends",
 }
@@ -166,9 +167,11 @@ class Dataset:
         """All that a user should check before training."""
         said, facts = self.how_it_was_read(), self.manifest
         true = int(self.terminated.sum())
+        word = facts["true_ends_from"]
+        basis = TRUE_ENDS_FROM["unmarked" if word == "stated" and not true else word]
         said.append(
             f"{true:,} episode(s) truly ended and {len(self.terminated) - true:,} timed out or "
-            f"were cut, {TRUE_ENDS_FROM[facts['true_ends_from']]}"
+            f"were cut, {basis}"
         )
         names = column_names(self.fields("action"), self.actions.shape[1], "action")
         if few := [

@@ -33,6 +33,20 @@ def write_csv(path, arrays):
     path.write_text(csv_text(columns(arrays)))
 
 
+def write_json_lines(path, arrays):
+    rows = zip(*(x.tolist() for x in arrays.values()), strict=True)
+    path.write_text("\n".join(json.dumps(dict(zip(arrays, row, strict=True))) for row in rows))
+
+
+def write_workbook(path, arrays):
+    import xlsxwriter
+
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, (name, column) in enumerate(columns(arrays).items()):
+            sheet.write_column(0, number, [name, *column.tolist()])
+
+
 def write_csv_folder(path, arrays):
     path.mkdir()
     for number, episode in enumerate(split(arrays), 8):  # so that 10 must follow 9
@@ -122,6 +136,8 @@ WRITERS = {
         done=arrays["terminals"].astype(int),
     ),
     "table.csv": write_csv,
+    "table.jsonl": write_json_lines,
+    "table.xlsx": write_workbook,
     "days": write_csv_folder,
     "columns.parquet": lambda path, arrays: write_parquet(path, columns(arrays)),
     "lists.parquet": lambda path, arrays: write_parquet(

@@ -34,6 +34,10 @@ FLAGS = {
     "episode_steps": [1, 5],
     "encoding": ["utf-16", "cp1252"],
     "decimal_comma": [True],
+    "time_column": ["time", "step", "index", "obs_x"],
+    "missing": ["hold", "drop"],
+    "cost_column": ["reward", "step"],
+    "reward_formula": ["obs_x / step", "rewards * done", lambda log: log["index"]],
 }
 
 

@@ -139,6 +139,15 @@ def test_a_date_and_a_time_of_day_may_be_apart(tmp_path):
     assert_is_the_log(path, time_column="Time")
     with pytest.raises(InputError, match="34 rows repeat a time"):
         load_dataset(path, time_column="Date")
+    with pytest.raises(InputError, match=r"line 26, column Time: .*nothing tells its date"):
+        load_dataset(save(path, np.roll(ROW, 24), Time=clock), time_column="Time")
+
+
+def test_one_impossible_date_does_not_turn_the_others_round(tmp_path):
+    when = [x.strftime("%d/%m/%y %H:%M") for x in stamps(datetime(2024, 2, 14, 23, 55))]
+    when[30] = "31/02/24 00:35"
+    with pytest.raises(InputError, match="line 32, column when: other dates are in the order dmy"):
+        load_dataset(save(tmp_path / "log.csv", when=when), time_column="when")
 
 
 def test_dates_that_nothing_settles_are_refused(tmp_path):
@@ -213,6 +222,8 @@ def test_mending_needs_no_time_column_and_no_drop_is_a_true_end(tmp_path):
     [
         (np.where(ROW == 3, '"1,5"', "2.5"), "line 5, column obs_z: '1,5' .*--decimal-comma"),
         (np.array(["Off", "Low", "High"])[ROW % 3], "line 3, column obs_z: 'Low' .*each level"),
+        (np.where(ROW == 3, "−1.5", "2.5"), "line 5, column obs_z: '−1.5' is not a number"),
+        (np.where(ROW == 3, "\uff17", "2.5"), "line 5, column obs_z: '\uff17' is not a number"),
         (np.full(36, "Ada"), "obs_z: no row of this column has a number"),
     ],
 )
@@ -285,10 +296,13 @@ def test_a_function_sees_whole_columns_in_order_and_is_never_cached(logs, tmp_pa
 
 def test_a_workbooks_sheet_is_found_or_chosen(tmp_path):
     log = pd.DataFrame(TABLE | {"when": NIGHT}).rename(columns={"obs_y": "obs_y\n(m)"})
-    with pd.ExcelWriter(path := tmp_path / "log.xlsx") as book:
+    with pd.ExcelWriter(path := tmp_path / "log.xlsx", engine="xlsxwriter") as book:
         pd.DataFrame({"about": ["a plant"]}).to_excel(book, sheet_name="Notes")
         log[:20].to_excel(book, sheet_name="Week 1", startrow=2, startcol=1, index=False)
         log[20:].to_excel(book, sheet_name="Week 2", index=False)
+        chart = book.book.add_chart({"type": "line"})
+        chart.add_series({"values": "='Week 2'!$A$2:$A$9"})
+        book.book.add_chartsheet("Week's trend").set_chart(chart)
     assert_is_the_log(path, time_column="when", sheet="week*")
     assert lengths(path, time_column="when", sheet="Week 2") == [4, 12]
     for sheet, message in [(None, "Week 1, Week 2 all have"), ("May", "none of its sheets: Notes")]:

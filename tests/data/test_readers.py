@@ -41,9 +41,12 @@ def test_every_format_gives_the_same_store(name, tmp_path, monkeypatch):
 def test_every_format_names_the_place_of_a_nan(name, tmp_path):
     arrays = ARRAYS | {"actions": ARRAYS["actions"].copy()}
     arrays["actions"][6, 2] = np.nan
-    place = r"(row 6 |line 8|(episode 2 .*|demo_2, )row 2 |day10.csv, line 4)"
-    with pytest.raises(InputError, match=rf"{name}.*{place}.*action(s? column |_)2: nan is not"):
+    place = r"(row 6 |(jsonl, line 7|csv, line 8|Sheet1, row 8),|day10.csv, line 4|"
+    place += r"(episode 2 .*|demo_2, )row 2 )"
+    cause = "the value is missing" if name.endswith("xlsx") else "nan is not"  # Excel has no NaN
+    with pytest.raises(InputError, match=rf"{place}.*action(s? column |_)2: {cause}") as error:
         load_dataset(saved(name, tmp_path, arrays))
+    assert name in str(error.value)
     assert not [path for path in cache_folder().glob("stores/*") if path.is_dir()]
 
 

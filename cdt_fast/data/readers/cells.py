@@ -14,7 +14,10 @@ from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.words import MEND, MOST_UNIT_ROWS, STATES, STATUS, WORDS
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-NUMBER, LIKE_A_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$", r"^[-+−(<>$€£]? ?[.,?]?\d"
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+LIKE_A_NUMBER = (
+    r"^[^a-z\[]{0,6}(\d|\xef\xbc[\x90-\x99])"  # in bytes: any sign, and full-width digits
+)
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -46,8 +46,9 @@ def _object(path: Path, number: int, line: str) -> dict[str, Any]:
             return row
         cause = f"it is a {type(row).__name__}"
     except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is too deep or too long")
-    raise InputError(f"{path}, line {number}: each line must be one JSON object ({cause}).")
+        cause = getattr(error, "msg", "it is too deep or too long").removesuffix(" at")
+    advice = "" if line.endswith("\n") else " The file may be cut off."
+    raise InputError(f"{path}, line {number}: each line must be one JSON object ({cause}).{advice}")
 
 
 def _columns(rows: list[dict[str, Any]]) -> dict[str, pa.Array]:

@@ -25,4 +25,4 @@ def as_typed(name: str) -> str:
 
 def unitless(name: str) -> str:
     """`Temp` of `Temp (°C)` or `Temp [°C]`. A number in brackets is an index, and stays."""
-    return re.sub(r"(?<=\S)\s*(\((?!\d+\)).*\)|\[(?!\d+\]).*\])$", "", name)
+    return re.sub(r"(?<=\S)\s*(\((?!\d+\)).*\)|\[(?!\d+\]).*\]|\uff08.*\uff09)$", "", name)

@@ -32,6 +32,8 @@ class Timeline:
         self._drop_copies(values)
         self._undo_clock_changes()
         self._settle_ties()
+        if not len(self.rows):
+            raise self.ledger.fault(0, self.name, "no row has a time of its own, so none is left.")
 
     def arrangement(self) -> Arrangement:
         rows, (gaps, period) = self.rows, self._gaps(self.rows, self.time)
@@ -105,13 +107,15 @@ class Timeline:
         if self.layout.date_order:
             found = {self.layout.date_order: found[self.layout.date_order]}
         known = {name: np.isfinite(x) for name, x in found.items()}
-        most = max(x.sum() for x in known.values())
+        # Nearly any date with a short year could have it first, so that proves nothing.
+        most = max(x.sum() for name, x in known.items() if name != "ymd" or len(known) == 1)
+        most = most or known.get("ymd", np.zeros(0)).sum()
         if not most:
             raise self.ledger.fault(0, self.name, "no row of this column has a time.")
         options: dict[str, np.ndarray] = {}
         for name, time in found.items():
             is_new = not any(np.array_equal(time, x, equal_nan=True) for x in options.values())
-            if is_new and known[name].sum() == most:
+            if is_new and known[name].sum() >= most:
                 options[name] = time
         name = next(iter(options)) if len(options) == 1 else self._smoothest(options)
         if (others := np.any(list(known.values()), 0) & ~known[name]).any():
@@ -126,8 +130,20 @@ class Timeline:
         ):
             self.facts["date_order"] = name
         time = np.array(found[name])
-        if self.kind == "times of day":  # only the order of the rows tells the day
-            time[known[name]] = np.unwrap(time[known[name]], period=DAY)
+        return self._with_days(time) if self.kind == "times of day" else time
+
+    def _with_days(self, time: np.ndarray) -> np.ndarray:
+        """Only the order of the rows tells the day."""
+        rows = self._sorted(0 * time)
+        time[rows] = np.unwrap(time[rows], period=DAY)
+        steps = self._steps(rows, time)
+        if (against := min(steps < 0, steps > 0, key=np.sum)).any():
+            raise self.ledger.fault(
+                rows[against.argmax() + 1],
+                self.name,
+                "this time of day is out of order, and nothing tells its date. Name the date's "
+                "column too, as in --time-column Date,Time.",
+            )
         return time
 
     def _smoothest(self, options: dict[str, np.ndarray]) -> str:

@@ -12,7 +12,7 @@ STATES = dict.fromkeys(("open", "opened", "run", "running", "started", "enabled"
 STATES |= dict.fromkeys(("close", "closed", "shut", "stop", "stopped", "disabled", "inactive"), "0")
 # What historians write in place of a reading, in lower case.
 STATUS = (
-    r"bad|err|fail|fault|invalid|time.?out|no.?(data|value|good|sample|result)|comm|shutdown"
+    r"bad|err|fail|fault|invalid|time.?out|no.?(data|value|good|sample|result)|shutdown"
     r"|intf|missing|unknown|uncertain|offline|not |^#|^(nan|nat|na|<na>|n/a|null|none|-?inf)$"
 )
 MEND = "To mend such readings, add --missing hold or --missing drop."

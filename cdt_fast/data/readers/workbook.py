@@ -21,7 +21,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
     wanted = reading.layout.sheet
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
-            everything = book.sheet_names
+            kind = python_calamine.SheetTypeEnum.WorkSheet  # and not a chart
+            everything = [x.name for x in book.sheets_metadata if x.typ == kind]
             names = [x for x in everything if x == wanted] or [
                 x for x in everything if fnmatch.fnmatchcase(x.lower(), (wanted or "*").lower())
             ]
@@ -31,7 +32,7 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             }
     except (python_calamine.CalamineError, OSError) as error:
         raise InputError(
-            f"{path}: the workbook is damaged, locked or not a workbook ({error}). Save it again."
+            f"{path}: the workbook is damaged, cut off or locked ({error}). Save it again."
         ) from error
     if not sheets:
         raise InputError(f"{path}: --sheet {wanted} is none of its sheets: {listing(everything)}.")
