@@ -132,7 +132,8 @@ def find_task(name: str) -> Task:
 
     import gymnasium
 
-    importlib.import_module("cdt_fast.envs.dosing")  # registers it
+    for own in ("dosing", "process", "maze"):
+        importlib.import_module(f"cdt_fast.envs.{own}")  # registers it
     # A lookup, since `gymnasium.make` imports any module that a name like "module:Task" gives.
     if name not in gymnasium.registry:
         raise InputError(

@@ -1,7 +1,8 @@
-"""Built-in data: MuJoCo steps from the policies that ship in this folder, and the dosing logs."""
+"""Built-in data: MuJoCo steps from the policies that ship in this folder, and small tasks."""
 
 import dataclasses
 import hashlib
+import importlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,20 +26,27 @@ SETS = {
 }
 # As D4RL's sets, to the nearest 100,000.
 REPLAY_STEPS = {"hopper": 400_000, "halfcheetah": 200_000, "walker2d": 300_000}
-STEPS_A_SNAPSHOT, DOSING_STEPS = 1_000_000, 200_000
+STEPS_A_SNAPSHOT = 1_000_000
+# Each has its task and its size, and a module of its name in this folder that records it.
+SMALL_SETS = {
+    "dosing": ("cdt_fast/Dosing-v0", 200_000),
+    "process": ("cdt_fast/Process-v0", 100_000),
+    "maze": ("cdt_fast/Maze-v0", 100_000),
+    "pendulum": ("Pendulum-v1", 100_000),
+}
 
 
 def builtin_name(source: str, env: str | None) -> str:
-    if source == "builtin:dosing":
+    if source.removeprefix("builtin:") in SMALL_SETS:
         return f"{source} (simulated by cdt_fast)"
     return f"{source} for {env} (recorded in MuJoCo by cdt_fast, not D4RL)"
 
 
 def load_builtin(quality: str, env: str | None, steps: int | None, reporter: Reporter) -> Dataset:
-    if quality == "dosing":
-        return _dosing(within_limits("dataset_steps", DOSING_STEPS if steps is None else steps))
+    if quality in SMALL_SETS:
+        return _small(quality, steps)
     if quality not in SETS:
-        names = ", ".join(f"builtin:{name}" for name in (*SETS, "dosing"))
+        names = ", ".join(f"builtin:{name}" for name in (*SETS, *SMALL_SETS))
         raise InputError(f"there is no dataset builtin:{quality}. The built-in ones are {names}.")
     task = None if env is None else find_task(env)
     if task is None or task.name not in PAPER_TASKS:
@@ -52,11 +60,15 @@ def load_builtin(quality: str, env: str | None, steps: int | None, reporter: Rep
     return _recorded(task, quality, within_limits("dataset_steps", steps), reporter)
 
 
-def _dosing(steps: int) -> Dataset:
-    from cdt_fast.data.builtin.dosing import record_dosing
+def _small(name: str, asked: int | None) -> Dataset:
+    env_id, usual = SMALL_SETS[name]
+    steps = within_limits("dataset_steps", usual if asked is None else asked)
 
-    name, facts = builtin_name("builtin:dosing", None), {"task": {"env_id": "cdt_fast/Dosing-v0"}}
-    return cached_store(f"dosing-v0-{steps}", name, lambda: record_dosing(steps), facts)
+    def read() -> Iterator[Chunk]:  # the import of Gymnasium is spared once the set is cached
+        return getattr(importlib.import_module(f"{__name__}.{name}"), f"record_{name}")(steps)
+
+    source = builtin_name(f"builtin:{name}", None)
+    return cached_store(f"{name}-v0-{steps}", source, read, {"task": {"env_id": env_id}})
 
 
 def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Dataset:

@@ -1,0 +1,21 @@
+"""Logs of Gymnasium's pendulum under random torques, which hold no skill to imitate."""
+
+from collections.abc import Iterator
+
+import gymnasium
+import numpy as np
+
+from cdt_fast.data.builtin.record import SEED
+from cdt_fast.data.store import Chunk
+
+STEPS, TORQUE = 200, 2.0
+
+
+def record_pendulum(steps: int) -> Iterator[Chunk]:
+    env, rng = gymnasium.make("Pendulum-v1").unwrapped, np.random.default_rng(SEED)
+    for start in range(0, steps, STEPS):
+        actions = rng.uniform(-TORQUE, TORQUE, (STEPS, 1)).astype(np.float32)
+        first, _ = env.reset(seed=SEED + 1 + start // STEPS)
+        observations, rewards, *_ = zip(*map(env.step, actions), strict=True)
+        arrays = [first, *observations[:-1]], actions, rewards, np.arange(STEPS) == STEPS - 1
+        yield Chunk(*(np.array(array)[: steps - start] for array in arrays))
