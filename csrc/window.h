@@ -17,11 +17,18 @@ struct Field {
 
 constexpr int kFields = 4;
 
+// An episode, or a stretch of one.
+struct Episode {
+  int64_t row;         // where it begins in the store
+  int64_t first_step;  // the time there
+  int64_t steps;
+  int64_t tickets;  // for each of its steps, in the draw of a window's start
+};
+
 struct Sampler {
   Field fields[kFields];
-  // The episodes to draw from, counted as if they lay end to end, and where each really begins.
-  const int64_t* episode_starts;  // [episodes + 1], ending with the number of steps
-  const int64_t* episode_rows;    // [episodes]
+  const int64_t* first_tickets;  // [episodes + 1], ending with the number of all tickets
+  const Episode* table;          // [episodes]
   int64_t episodes;
   int32_t* first_steps;  // [windows]
   int32_t* lengths;      // [windows]
@@ -35,18 +42,19 @@ struct Window {
   int32_t length;
 };
 
-// Starts uniformly over all steps, and stops at its episode's end.
+// Starts at the step that holds a random ticket, and stops at its episode's end.
 CDT_SHARED Window choose_window(const Sampler& s, int64_t seed, int64_t step, int index) {
   const uint32_t key = stream_key(seed, step, 0);
   const uint64_t bits = uint64_t(random_bits(key, 2 * index)) << 32 | random_bits(key, 2 * index + 1);
-  const int64_t row = int64_t(bits % uint64_t(s.episode_starts[s.episodes]));
+  const int64_t ticket = int64_t(bits % uint64_t(s.first_tickets[s.episodes]));
 
-  const int64_t* start = s.episode_starts;
+  const int64_t* start = s.first_tickets;
   for (int64_t left = s.episodes; left > 1; left -= left / 2) {
-    start += start[left / 2] <= row ? left / 2 : 0;
+    start += start[left / 2] <= ticket ? left / 2 : 0;
   }
-  const int64_t first_step = row - start[0], remaining = start[1] - row;
-  return {s.episode_rows[start - s.episode_starts] + first_step, int32_t(first_step),
+  const Episode episode = s.table[start - s.first_tickets];
+  const int64_t into = (ticket - *start) / episode.tickets, remaining = episode.steps - into;
+  return {episode.row + into, int32_t(episode.first_step + into),
           int32_t(remaining < s.context ? remaining : s.context)};
 }
 

@@ -53,11 +53,15 @@ def native_sampler(
         shifts, factors = (address(np.tile(x.astype(np.float32), context)) for x in (shift, factor))
         limit = 1.0 if name == "actions" else math.inf
         fields.append((address(source), out.data_ptr(), shifts, factors, dim, limit))
-    drawn = np.delete(np.arange(len(data.episode_starts) - 1), list(data.held_out))
+    drawn, lengths = data.training_episodes, np.diff(data.episode_starts)
+    first_steps = np.zeros_like(lengths) if data.first_steps is None else data.first_steps
+    chances = np.ones_like(lengths) if data.chances is None else data.chances
+    table = np.column_stack([data.episode_starts[:-1], first_steps, lengths, chances])[drawn]
+    assert table.dtype == np.int64 and chances.min() > 0
     return _C.Sampler(
         fields,
-        address(np.append(0, np.cumsum(np.diff(data.episode_starts)[drawn]))),
-        address(data.episode_starts[drawn]),
+        address(np.append(0, np.cumsum((lengths * chances)[drawn]))),
+        address(np.ascontiguousarray(table)),
         len(drawn),
         batch.first_steps.data_ptr(),
         batch.lengths.data_ptr(),

@@ -78,6 +78,8 @@ class Dataset:
     manifest: dict[str, Any]
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
     origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
+    first_steps: np.ndarray | None = None  # [episodes]: the time at which each begins, once cut
+    chances: np.ndarray | None = None  # [episodes] int64, from 1: how often each step is drawn
 
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""
@@ -89,7 +91,13 @@ class Dataset:
         return tuple(map(tuple, self.manifest["action_levels"]))
 
     @property
+    def training_episodes(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.episode_starts) - 1), list(self.held_out))
+
+    @property
     def episode_returns(self) -> np.ndarray:
+        if self.first_steps is not None:  # a return-to-go reaches past a cut
+            return np.add.reduceat(self.rewards, self.episode_starts[:-1], dtype=np.float64)
         return self.returns_to_go[self.episode_starts[:-1]].astype(np.float64)
 
     @property

@@ -8,7 +8,6 @@ the training episodes, and training never sees it.
 
 import dataclasses
 
-import numpy as np
 import torch
 
 from cdt_fast.acting.actor import Actor
@@ -49,7 +48,7 @@ def _with_fitted_head(
     actor = Actor(contents.size, contents.networks, contents.weights, runtime)
     weight, bias = (contents.weights[f"reward.head.{part}"] for part in ("weight", "bias"))
     head = torch.cat([weight[0], bias]).cpu().double()
-    episodes = np.delete(np.arange(len(data.episode_starts) - 1), list(data.held_out))
+    episodes = data.training_episodes
 
     sums = head.new_zeros(len(head) + 1, len(head) + 1)
     for windows in logged_windows(contents, data, episodes, sample):

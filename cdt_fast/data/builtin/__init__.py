@@ -92,5 +92,8 @@ def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Datas
     recipe = "".join(behaviour.fingerprint for behaviour in behaviours) + simulator_name(task)
     key = f"{task.name}-{quality}-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     data = cached_store(key, builtin_name(f"builtin:{quality}", task.name), read)
-    # Added here, since a store that is already in the cache may not name its task.
-    return dataclasses.replace(data, manifest=data.manifest | {"task": {"env_id": task.env_id}})
+    # Added here, since a store that is already in the cache may hold neither.
+    starts = data.episode_starts
+    fell = (np.diff(starts) < task.horizon) & ~np.isin(starts[1:], np.cumsum(shares))
+    facts = {"task": {"env_id": task.env_id}, "true_ends_from": "stated"}
+    return dataclasses.replace(data, terminated=fell, manifest=data.manifest | facts)

@@ -20,5 +20,5 @@ def record_dosing(steps: int) -> Iterator[Chunk]:
         actions = (settings + rng.normal(0, JITTER, STEPS)).clip(0, 1).astype(np.float32)[:, None]
         first, _ = env.reset(seed=SEED + 1 + start // STEPS)
         observations, rewards, ends, _, _ = zip(*map(env.step, actions), strict=True)
-        arrays = [first, *observations[:-1]], actions, rewards, ends
+        arrays = [first, *observations[:-1]], actions, rewards, ends, ends
         yield Chunk(*(np.array(array)[: steps - start] for array in arrays))

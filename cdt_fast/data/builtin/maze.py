@@ -40,7 +40,8 @@ def record_maze(steps: int) -> Iterator[Chunk]:
             push = (2 * (route[0] - observation[:2])).clip(-1, 1) + rng.normal(0, JITTER, 2)
             action = push.clip(-1, 1).astype(np.float32)
             after, reward, arrived, *_ = env.step(action)
-            rows.append((observation, action, reward, arrived or len(rows) + 1 == TRIP_STEPS))
+            ends = arrived or len(rows) + 1 == TRIP_STEPS
+            rows.append((observation, action, reward, ends, arrived))
             observation = after
         steps -= len(rows)
         yield Chunk(*map(np.array, zip(*rows, strict=True)))

@@ -16,6 +16,7 @@ def record_pendulum(steps: int) -> Iterator[Chunk]:
     for start in range(0, steps, STEPS):
         actions = rng.uniform(-TORQUE, TORQUE, (STEPS, 1)).astype(np.float32)
         first, _ = env.reset(seed=SEED + 1 + start // STEPS)
-        observations, rewards, *_ = zip(*map(env.step, actions), strict=True)
-        arrays = [first, *observations[:-1]], actions, rewards, np.arange(STEPS) == STEPS - 1
+        observations, rewards, falls, *_ = zip(*map(env.step, actions), strict=True)
+        ends = np.arange(STEPS) == STEPS - 1
+        arrays = [first, *observations[:-1]], actions, rewards, ends, falls
         yield Chunk(*(np.array(array)[: steps - start] for array in arrays))

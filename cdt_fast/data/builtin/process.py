@@ -43,6 +43,6 @@ def record_process(steps: int) -> Iterator[Chunk]:
         for _ in range(min(SHIFT_STEPS, steps - start)):
             action = operators[shift % len(operators)].act(observation, rng)
             after, reward, *_ = env.step(action)
-            rows.append((observation, action, reward, False))
+            rows.append((observation, action, reward, False, False))
             observation = after
         yield Chunk(*map(np.array, zip(*rows, strict=True)))
