@@ -57,6 +57,10 @@ class Variant:
     """It has Eq. 4's multiplier α, and so a threshold on the action error."""
     conservative = False
     """Its reward model is biased on purpose."""
+    valued = False
+    """A critic is fitted to the log first, and windows come mostly from the better episodes."""
+    timeless = False
+    """Its networks do not know how long an episode has lasted, so its policy plays no laps."""
     baselines: tuple[str, ...] = ("dt",)
     """The variants that a report compares it with, the nearest last."""
 

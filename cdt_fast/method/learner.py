@@ -10,6 +10,7 @@ from torch import Tensor
 from cdt_fast.config import Settings
 from cdt_fast.errors import InputError
 from cdt_fast.method import losses
+from cdt_fast.method.critic import PREFIX, Critic, blank_critic
 from cdt_fast.method.modules import adopt, initial_modules
 from cdt_fast.method.networks import Architecture, Transformer, in_shards, initial_weights
 from cdt_fast.method.optimizer import FlatAdamW, make_schedule
@@ -48,6 +49,8 @@ class Learner:
             for role, weights in initial.items()
         }
         self._buffers = adopt(self.modules, self.optimizers, device)
+        blank = blank_critic(size) if variant.valued else {}
+        self._critic = Critic({name: x.to(device) for name, x in blank.items()}, ops)
 
     def step(self, batch: Batch) -> None:
         self._draws, self._constraint = 0, None
@@ -106,6 +109,12 @@ class Learner:
         self._constraint = Loss.of(error).shares(), self._declared_dual()
 
     @property
+    def critic(self) -> Critic:
+        if not self.variant.valued:
+            raise InputError(f"variant {self.variant} uses a critic, so it must set valued = True.")
+        return self._critic
+
+    @property
     def steps_done(self) -> Tensor:
         return self.schedule.clock[1]
 
@@ -159,6 +168,7 @@ class Learner:
         """Live views of everything that one step hands to the next, under stable names."""
         state = self.weights() | self._named("mean", "mean.") | self._named("variance", "variance.")
         state |= self._buffers | self.untaken() | {"clock": self.schedule.clock}
+        state |= {f"{PREFIX}{name}": x for name, x in self._critic.tensors.items()}
         return state if self.dual is None else state | {"dual": self.dual.state}
 
     def load_state(self, state: dict[str, Tensor]) -> None:

@@ -93,6 +93,25 @@ class BC(DT):
     baselines = ("dt",)
 
 
+class CDTV(Variant):
+    """CDT with a long-run value in place of the next reward. It needs no target and no clock."""
+
+    name = "cdt-v"
+    networks = BC.networks
+    metrics = POLICY_METRICS
+    valued = timeless = True
+    baselines = ("bc", "cdt")
+
+    def step(self, learner: Learner, batch: Batch) -> Metrics:
+        policy = learner["policy"]
+        hidden = policy(batch)
+        proposed, error = learner.action_error(hidden.detach(), policy.head, batch)
+        aims = batch.actions + learner.critic.shift(batch.observations, proposed)
+        _, miss = learner.action_error(hidden, policy.head, batch._replace(actions=aims))
+        learner.descend("policy", miss)
+        return {"action_error": error}
+
+
 class RewardFit(Variant):
     """No policy: it takes the hinge's bias out of a trained reward model."""
 
@@ -107,7 +126,7 @@ class RewardFit(Variant):
         return {"reward_loss": squared}
 
 
-VARIANTS = {variant.name: variant for variant in (CDT(), DTCR(), DTR(), DT(), BC())}
+VARIANTS = {variant.name: variant for variant in (CDT(), DTCR(), DTR(), DT(), BC(), CDTV())}
 PAPER_VARIANTS = tuple(VARIANTS)[:4]  # in the order of its table
 
 if TYPE_CHECKING:

@@ -216,7 +216,7 @@ class FusedOps:
         return _attach(backward, (y,), (x,), weights)[0]
 
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
-        x_rows = _flat(x)
+        x_rows, shape = _flat(x), x.shape
         hidden = self._linear(x_rows, weights.up)
         self.kernels.relu_forward(hidden, weights.bias)
         if self.relu_outputs is not None:
@@ -225,9 +225,9 @@ class FusedOps:
         def backward(d_y: Tensor) -> tuple[Tensor]:
             d_hidden = self._linear_backward(hidden, weights.down, _flat(d_y))
             self.kernels.relu_backward(hidden, weights.bias, d_hidden)
-            return (self._linear_backward(x_rows, weights.up, d_hidden).view(d_y.shape),)
+            return (self._linear_backward(x_rows, weights.up, d_hidden).view(shape),)
 
-        y = self._linear(hidden, weights.down).view(x.shape)
+        y = self._linear(hidden, weights.down).view(*shape[:-1], -1)
         return _attach(backward, (y,), (x,), weights)[0]
 
     def add_norm(

@@ -40,11 +40,34 @@ def load_checkpoint(
     run: RunFolder, like: Mapping[str, Tensor], recipe: Mapping[str, Any]
 ) -> dict[str, Tensor]:
     """Also drops the metrics logged after the checkpoint, since those steps are run again."""
-    path = run.path / CHECKPOINT
-    state, header = read_checkpoint(run.path)
+    state, header = _read_for(run.path, recipe)
+    if header["version"] == 1 and "totals" in state:
+        totals = zip(TOTALS_OF_VERSION_1, state.pop("totals").flatten(), strict=False)
+        state |= {f"totals.{name}": x for name, x in totals if f"totals.{name}" in like}
+    check_shapes(run.path / CHECKPOINT, state, {name: x.shape for name, x in like.items()})
+    run.rewind(header["rows"])
+    return state
+
+
+def load_part(
+    folder: Path, prefix: str, like: Mapping[str, Tensor], recipe: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The tensors that have this prefix before the names in `like`."""
+    state, _ = _read_for(folder, recipe)
+    shapes = {prefix + name: x.shape for name, x in like.items()}
+    check_shapes(folder / CHECKPOINT, {k: x for k, x in state.items() if k in shapes}, shapes)
+    return {name: state[prefix + name].to(x) for name, x in like.items()}
+
+
+def _read_for(folder: Path, recipe: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Refuses the checkpoint of a run with another recipe."""
+    path = folder / CHECKPOINT
+    state, header = read_checkpoint(folder)
     saved = _recipe(header)
     if saved.get("fingerprint") != recipe["fingerprint"]:
         raise InputError(f"{path}: this run was trained on other data.")
+    if len({x.get("ends_checksum") for x in (saved, recipe)} - {None}) > 1:
+        raise InputError(f"{path}: in this run, other episodes truly ended. See --true-ends.")
     if recipe["steps"] < (end := saved["steps"]):
         raise InputError(
             f"{path}: this run has --steps {end}, not {recipe['steps']}. Leave that flag out, or "
@@ -58,12 +81,7 @@ def load_checkpoint(
                 f"{path}: this run has {flag(name)} {saved.get(name)}, not {value}. "
                 "Resume with the flags that started it."
             )
-    if header["version"] == 1 and "totals" in state:
-        totals = zip(TOTALS_OF_VERSION_1, state.pop("totals").flatten(), strict=False)
-        state |= {f"totals.{name}": x for name, x in totals if f"totals.{name}" in like}
-    check_shapes(path, state, {name: tensor.shape for name, tensor in like.items()})
-    run.rewind(header["rows"])
-    return state
+    return state, header
 
 
 def saved_choices(path: Path) -> dict[str, Any]:

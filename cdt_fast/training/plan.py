@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,8 @@ class Plan:
         dims = self.data.observations.shape[1], self.data.actions.shape[1]
         episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
         episodes = episodes if self.simulator else 0
-        self.size, self.bytes_needed = self._sized(settings, dims, units.time_steps, episodes)
+        time_steps = 1 if self.variant.timeless else units.time_steps
+        self.size, self.bytes_needed = self._sized(settings, dims, time_steps, episodes)
         sources = data.origin["dataset"]
         subject = (
             task.name if task else Path(sources if isinstance(sources, str) else sources[0]).stem
@@ -143,6 +145,8 @@ class Plan:
             low, high = list(self.task.action_low), list(self.task.action_high)
             extra["env"] = f"a function whose actions run from {low} to {high}"
         extra["init_fingerprint"] = self.init and self.init.fingerprint
+        if self.variant.valued:
+            extra["ends_checksum"] = zlib.crc32(self.data.terminated.tobytes())
         recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 

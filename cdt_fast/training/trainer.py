@@ -19,6 +19,7 @@ from cdt_fast.engine.selfcheck import check_equations, self_check
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import checkpoint, folder
+from cdt_fast.training import valuation
 from cdt_fast.training.backlog import Backlog
 from cdt_fast.training.duties import Run, duties
 from cdt_fast.training.interrupts import Interrupted, Interrupts
@@ -47,9 +48,7 @@ class Trainer:
             check_equations(self.runtime)
             if self.runtime.graphed:
                 reporter.line("compiling the kernels, then checking them against plain PyTorch")
-            self.engine = Engine(
-                plan.data, plan.units.scaling, plan.size, plan.settings, plan.runtime
-            )
+            self.engine = self._new_engine(resumed=self.out if saved else None)
             if self.runtime.graphed:
                 self_check(self.engine)
                 check_acting(self.engine)
@@ -60,6 +59,17 @@ class Trainer:
         self._overlaps = self.runtime.graphed  # on a CPU it would only take training's cores
         self._listeners: list[Listener] = []
         self._stopping = False
+
+    def _new_engine(self, resumed: Path | None) -> Engine:
+        plan, scaling = self.plan, self.plan.units.scaling
+        if not plan.variant.valued:
+            return Engine(plan.data, scaling, plan.size, plan.settings, plan.runtime)
+        with host.own_modes(plan.threads):
+            critic = valuation.critic_for(plan, resumed, self.reporter)
+            data = valuation.favoured(plan.data, scaling, critic)
+        engine = Engine(data, scaling, plan.size, plan.settings, plan.runtime)
+        engine.learner.critic.load(critic)
+        return engine
 
     def step(self) -> None:
         """One step of Algorithm 1, sampling included. On a GPU it is queued, not awaited."""

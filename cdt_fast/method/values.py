@@ -1,0 +1,83 @@
+"""What a critic is fitted to, and which episodes a policy learns from. See docs/value.md."""
+
+import dataclasses
+
+import numpy as np
+
+from cdt_fast.data.store import Dataset
+
+DISCOUNT, TRACE, OPTIMISM = 0.99, 0.9, 0.5
+FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
+KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
+MOST_TICKETS = 2**16
+BOLDNESS, SPREAD, LONGEST_STEP = 1.5, 3.0, 2.0
+
+
+def end_value(data: Dataset, mean_reward: float) -> float:
+    """What follows a true end, where a reward counts by its excess over the mean.
+
+    The discount alone would price a fall at 100 steps' rewards, and a hopper would gladly pay that
+    for a lunge. So where longer episodes earn more, the rest of the longest one is forfeit too.
+    """
+    episodes, horizon = data.training_episodes, 1 / (1 - DISCOUNT)
+    lengths, returns = np.diff(data.episode_starts)[episodes], data.episode_returns[episodes]
+    worth = np.clip(_slope(lengths, returns), 0, max(mean_reward, 0))
+    far = max(min(lengths.max(), FARTHEST) - horizon, 0)
+    return float(-mean_reward * DISCOUNT * horizon - worth * far)
+
+
+def backups(
+    rewards: np.ndarray, values: np.ndarray, is_better: np.ndarray, goes_on: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The targets of V and of A, for runs of consecutive steps. All are [steps, runs].
+
+    This is V-trace, for a policy that takes the log's better actions more often than the log does.
+    A step that neither `goes_on` nor truly ends tells nothing, so its reward must be its own value.
+    """
+    weights = np.where(is_better, 1 + OPTIMISM, 1 - OPTIMISM).astype(np.float32)
+    traces, discounts = TRACE * np.minimum(weights, 1), np.float32(DISCOUNT) * goes_on
+    advantages, ahead = rewards - values, np.zeros_like(values[0])
+    for step in reversed(range(len(values))):
+        advantages[step] += discounts[step] * ahead
+        ahead = values[step] + traces[step] * advantages[step]
+    return values + weights * advantages, advantages
+
+
+def favoured(data: Dataset, start_values: np.ndarray) -> Dataset:
+    """With chances that grow exponentially with an episode's return, less what its start explains.
+
+    They are as steep as leaves the worth of a tenth of the steps, or of more in a small log.
+    """
+    kept, all_lengths = data.training_episodes, np.diff(data.episode_starts)
+    lengths, returns = all_lengths[kept].astype(np.float64), data.episode_returns[kept]
+    returns = np.where(data.terminated[kept], returns, returns * lengths.max() / lengths)
+    merits = returns - max(_slope(start_values[kept], returns), 0) * start_values[kept]
+    order, steps = np.argsort(merits), lengths.sum()
+    # Capped, so that a few lucky episodes do not take all.
+    top = merits[order[np.searchsorted(np.cumsum(lengths[order]), 0.97 * steps)]]
+    lacks = np.maximum(top - merits, 0)
+    lacks /= max(lacks @ lengths / steps, 1e-6 * np.abs(returns).max(), 1e-300)
+
+    wanted, low, high = min(steps / 2, max(KEPT_SHARE * steps, KEPT_STEPS)), 0.0, 100.0
+    for _ in range(20):
+        weights = np.exp(-(steepness := (low + high) / 2) * lacks)
+        is_enough = (weights @ lengths) ** 2 > wanted * (weights**2 @ lengths)
+        low, high = (steepness, high) if is_enough else (low, steepness)
+    chances = np.ones_like(all_lengths)
+    chances[kept] = np.ceil(weights * MOST_TICKETS).clip(min=1)
+    return dataclasses.replace(data, chances=chances)
+
+
+def stride(unexplained: float) -> tuple[float, float]:
+    """The typical and the longest step uphill, in units of the logged actions' noise.
+
+    `unexplained` is the share of their variance that the observations do not explain. A log of
+    noise has no skill to lose, while a small push topples an expert.
+    """
+    typical = BOLDNESS * unexplained / max(1 - unexplained, 0.02)
+    return typical, min(SPREAD * typical, LONGEST_STEP)
+
+
+def _slope(x: np.ndarray, y: np.ndarray) -> float:
+    centred = x - x.mean(dtype=np.float64)
+    return float(centred @ (y - y.mean()) / (centred @ centred)) if np.ptp(x) else 0.0
