@@ -16,7 +16,7 @@ def initial_weights(inputs: int, outputs: int, generator: torch.Generator) -> di
     def uniform(fan_in: int, *shape: int) -> Tensor:
         return (2 * torch.rand(shape, generator=generator, dtype=torch.float32) - 1) * fan_in**-0.5
 
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for block, size in enumerate((inputs, WIDTH)):
         weights |= {
             f"{block}.up": uniform(size, HIDDEN, size),

@@ -33,7 +33,8 @@ def record_maze(steps: int) -> Iterator[Chunk]:
     while steps:
         first, *route = _route(rng)
         observation, _ = env.reset(options={"cell": first})
-        rows, arrived = [], False
+        rows: list[tuple[object, ...]] = []
+        arrived = False
         while len(rows) < min(TRIP_STEPS, steps) and not arrived:
             if route[1:] and np.abs(route[0] - observation[:2]).max() < 0.4:
                 route.pop(0)
