@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cdt_fast.method.variants import BC, CDT, DT, DTCR, DTR
     from cdt_fast.study.report.write import report
     from cdt_fast.study.sweep.launch import sweep
+    from cdt_fast.training.judging import judge
     from cdt_fast.training.listeners import Listener
     from cdt_fast.training.scoring import evaluate
     from cdt_fast.training.trainer import Trainer
@@ -30,6 +31,7 @@ __all__ = [
     "Trainer",
     "Variant",
     "evaluate",
+    "judge",
     "load_dataset",
     "report",
     "sweep",
@@ -43,6 +45,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "Listener": "training.listeners",
     "evaluate": "training.scoring",
+    "judge": "training.judging",
     "load_dataset": "data.sources",
     "report": "study.report.write",
     "sweep": "study.sweep.launch",

@@ -46,6 +46,8 @@ def logged_windows(
         last = lengths[owners, None] - 1
         rows, real = starts[episodes[owners], None] + np.minimum(steps, last), steps <= last
         fields = [scaled_rows(data, contents.scaling, name, rows) for name in STEP_ARRAYS]
+        if data.first_steps is not None:
+            first_steps = first_steps + data.first_steps[episodes[owners]]
         fields += [x.astype(np.int32) for x in (first_steps, real.sum(1))]
         yield Windows(Batch(*map(torch.from_numpy, fields)), owners, rows, real)
 

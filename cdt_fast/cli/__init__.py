@@ -13,7 +13,7 @@ from cdt_fast.training.interrupts import Interrupted
 
 COMMANDS = {
     "train": "train a policy",
-    "evaluate": "run a trained policy in its task",
+    "evaluate": "run a trained policy in its task, or judge it from logs",
     "describe": "print a dataset's figures",
     "export": "write a policy as one ONNX file",
     "sweep": "train a grid of runs, on this machine or a Ray cluster",

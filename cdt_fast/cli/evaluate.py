@@ -1,22 +1,33 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from cdt_fast.cli.console import ConsoleReporter
+from cdt_fast.cli.flags import given_flags
 from cdt_fast.cli.outputs import output_path
-from cdt_fast.config import RewardSource, within_limits
+from cdt_fast.config import Layout, RewardSource, flag, within_limits
 from cdt_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from cdt_fast.acting.policy import Policy
+
+NEED_A_TASK = ("episodes", "seed", "plot", "video")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Run a trained policy in its task."""
+    """Run a trained policy in its task, or judge it from logs."""
 
     run: tyro.conf.Positional[str]
     """A run's folder, or a policy.safetensors file."""
+    layout: Annotated[Layout, tyro.conf.OmitArgPrefixes]
+    dataset: tuple[str, ...] = ()
+    """Logs that judge the policy, with no simulator. The run's own column flags are the default."""
     env: str | None = None
-    """Another task than the run's."""
+    """Another task than the run's. With --dataset, the policy is also played in it."""
     episodes: int = 100
     """How many for each target, side by side."""
     target_return: float | None = None
@@ -37,8 +48,55 @@ class Options:
     """Print one JSON object."""
 
 
-def run(options: Options) -> None:
+def parse(args: list[str], prog: str) -> tuple[Options, dict[str, Any]]:
+    """Also gives the column flags that were typed: even a default overrides the run's own."""
+    options = tyro.cli(Options, args=args, prog=prog)
+    given = given_flags(options, args)
+    layout = {name: given[name] for name in options.layout.layout() if name in given}
+    if not options.dataset and (layout or "dataset" in given):
+        raise InputError("name the logs with --dataset, which the column flags are for.")
+    if options.dataset and options.target_returns:
+        raise InputError("--dataset judges one target at a time. Give --target-return.")
+    if options.dataset and not options.env and (idle := [x for x in NEED_A_TASK if x in given]):
+        raise InputError(f"{flag(idle[0])} is for a simulator. With --dataset, it needs --env.")
+    return options, layout
+
+
+def run(parsed: tuple[Options, dict[str, Any]]) -> None:
     from cdt_fast.acting.policy import Policy
+
+    options, layout = parsed
+    for name in ("episodes", "seed"):
+        within_limits(name, getattr(options, name))
+    policy = Policy.load(options.run, options.device, reward_source=options.reward_source)
+    facts: dict[str, Any] = {
+        "runtime": policy.runtime.describe(),
+        "reward_source": policy.reward_source,
+    }
+    facts |= {"steps_trained": policy.steps_trained, "steps_planned": policy.steps_planned}
+    if not options.json and (note := policy.contents.training_note()):
+        print(note)
+    if options.env or not options.dataset:
+        facts |= _played(options, policy)
+    if options.dataset:
+        facts |= _judged(options, layout, policy)
+    if options.json:
+        print(json.dumps(facts))
+
+
+def _judged(options: Options, layout: dict[str, Any], policy: "Policy") -> dict[str, Any]:
+    from cdt_fast.evaluation.verdict import describe_verdict
+    from cdt_fast.training.judging import judge_on
+
+    run, target = Path(options.run), next(iter(_targets(options)), None)
+    with ConsoleReporter(stdout_is_json=options.json) as reporter:
+        facts = judge_on(policy, run, options.dataset, layout, target, options.env, reporter)
+    if not options.json:
+        print(describe_verdict(facts))
+    return facts
+
+
+def _played(options: Options, policy: "Policy") -> dict[str, Any]:
     from cdt_fast.engine import memory
     from cdt_fast.envs.simulators import simulator_name
     from cdt_fast.evaluation.rollout import describe_scores, evaluate
@@ -46,8 +104,7 @@ def run(options: Options) -> None:
     from cdt_fast.runs.plots import plot_targets
     from cdt_fast.training.matching import task_of_policy
 
-    episodes, seed = (within_limits(name, getattr(options, name)) for name in ("episodes", "seed"))
-    policy = Policy.load(options.run, options.device, reward_source=options.reward_source)
+    episodes, seed = options.episodes, options.seed
     task = task_of_policy(options.run, policy.contents, options.env)
     needed = memory.acting_bytes(policy.contents.size, episodes, policy.runtime)
     memory.check_fits(needed, policy.runtime.device, "Lower --episodes.")
@@ -68,16 +125,13 @@ def run(options: Options) -> None:
 
     simulator, runtime = simulator_name(task), policy.runtime.describe()
     say(f"{runtime} | {task.env_id} with {simulator} | reward source {policy.reward_source}")
-    if note := policy.contents.training_note():
-        say(note)
     results = []
     for target in targets:
         results.append(evaluate(policy, task, episodes, seed, target))
         asked = "" if target is None else f"target return {target:.6g}, "
         say(f"{asked}{episodes} episodes: {describe_scores(results[-1])}")
-    facts = {"env": task.env_id, "simulator": simulator, "runtime": runtime, "episodes": episodes}
-    facts |= {"reward_source": policy.reward_source, **results[0], "targets": results}
-    facts |= {"steps_trained": policy.steps_trained, "steps_planned": policy.steps_planned}
+    facts: dict[str, Any] = {"env": task.env_id, "simulator": simulator, "episodes": episodes}
+    facts |= {**results[0], "targets": results}
     if plot:
         plot_targets(plot, results, f"{task.env_id}, reward source {policy.reward_source}")
         facts["plot"] = str(plot)
@@ -86,8 +140,7 @@ def run(options: Options) -> None:
         earned = record_video(policy, task, seed, targets[0], video)
         facts |= {"video": str(video), "video_return": earned}
         say(f"The video is {video}: one episode in Gymnasium, with a return of {earned:.5g}.")
-    if options.json:
-        print(json.dumps(facts))
+    return facts
 
 
 def _targets(options: Options) -> list[float]:

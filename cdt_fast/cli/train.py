@@ -51,6 +51,7 @@ def parse(args: list[str], prog: str) -> TrainConfig:
 
 
 def run(config: TrainConfig) -> None:
+    from cdt_fast.evaluation.verdict import describe_verdict
     from cdt_fast.runs.folder import BEST
     from cdt_fast.training.trainer import Trainer
 
@@ -78,3 +79,5 @@ def run(config: TrainConfig) -> None:
     print("    action = policy.act(observation)")
     if reward_sources(trainer.plan.variant.networks)[0] == "true":
         print("    policy.observe(reward)")
+    if "verdict" in summary:
+        print(f"\n{describe_verdict(summary)}")

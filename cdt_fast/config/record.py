@@ -20,6 +20,7 @@ FACTS: dict[str, Any] = {
     **dict.fromkeys(("fingerprint", "runtime", "directory", "backend", "device", "precision"), str),
     **dict.fromkeys(("matmul", "kernels", "simd", "init_fingerprint", "env_function"), str | None),
     **dict.fromkeys(("simulator", "sampler", "out", "resumed_with"), str | None),
+    "heldout_stretch_steps": int | None,
     **dict.fromkeys(("heldout_episodes", "ends_checksum", "builtin_steps"), int | None),
 }
 # Left open, these follow from other settings or from the data.

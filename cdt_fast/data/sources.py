@@ -49,6 +49,11 @@ def _is_builtin(source: Source) -> bool:
     return isinstance(source, str) and source.startswith("builtin:")
 
 
+def takes_flags(source: Source) -> bool:
+    """Whether any of it has yet to be read."""
+    return not all(map(_is_read, _listed(source)))
+
+
 def source_name(source: Source, env: str | None) -> str:
     """How a source is stated to the user."""
     return " + ".join(
@@ -71,7 +76,7 @@ def load_dataset(
     """
     asked, sources = Layout(**layout), _listed(source)
     # Each flag goes to the sources that can take it. If none can, the first says so.
-    has_files, has_builtin = not all(map(_is_read, sources)), any(map(_is_builtin, sources))
+    has_files, has_builtin = takes_flags(source), any(map(_is_builtin, sources))
     parts = []
     for one in sources:
         reading = Reading(Layout() if has_files and _is_read(one) else asked, reporter)

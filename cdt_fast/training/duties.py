@@ -14,6 +14,7 @@ from cdt_fast.engine.engine import Engine, Snapshot, steps_in
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.evidence import Evidence, describe_evidence, gather_evidence
 from cdt_fast.evaluation.rollout import describe_scores, evaluate
+from cdt_fast.evaluation.verdict import verdict
 from cdt_fast.reporter import Reporter
 from cdt_fast.runs.checkpoint import save_checkpoint, saved_choices
 from cdt_fast.runs.folder import BEST, Row, RunFolder, read_json
@@ -40,7 +41,8 @@ class Run:
 
 def duties(run: Run) -> list[Listener]:
     evaluation = Evaluation(run)
-    return [Progress(run), evaluation, Log(run), Checkpoints(run), Summary(run), Plots(evaluation)]
+    ending = Verdict(run), Summary(run), Plots(evaluation)
+    return [Progress(run), evaluation, Log(run), Checkpoints(run), *ending]
 
 
 class _Duty(Listener):
@@ -159,6 +161,19 @@ class Checkpoints(_Duty):
         policy_file.save_policy_file(path, contents)
 
 
+class Verdict(_Duty):
+    """Where no simulator scores the policy, the held-out steps judge it."""
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        run, plan = self.run, self.plan
+        if plan.simulator is None:
+            with run.interrupts.at_once():
+                policy = Policy(
+                    run.policies.deployable(run.engine.snapshot()), run.policies.runtime
+                )
+                summary |= verdict(policy, plan.log, plan.data, check=run.interrupts.check)
+
+
 class Summary(_Duty):
     """Writes config.json, and fills and writes the summary."""
 
@@ -182,7 +197,7 @@ class Summary(_Duty):
     def on_end(self, summary: dict[str, Any]) -> None:
         summary |= {"steps": self.run.engine.steps_done, "variant": self.plan.variant.name}
         summary |= self._used() | summarize(self.run.folder.rows, self.settings)
-        summary["data_return_mean"] = float(self.plan.data.episode_returns.mean())
+        summary["data_return_mean"] = float(self.plan.log.episode_returns.mean())
         self.run.folder.write_json("summary.json", summary)
 
 

@@ -81,7 +81,10 @@ def task_of_policy(what: str, contents: PolicyFile, flag: Env | None) -> Task:
     elif contents.env is not None:
         task = find_task(contents.env)
     else:
-        raise InputError(f"{what} was trained with no task that has an id. Name one with --env.")
+        raise InputError(
+            f"{what} was trained with no task that has an id. Name one with --env, or judge it "
+            "from logs with --dataset."
+        )
     size = contents.size
     task = task.fitted(what, size.observation_dim, size.action_dim, contents.observation_fields)
     if task.env_id == contents.env:

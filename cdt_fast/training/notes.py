@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import describe_fields
 from cdt_fast.training.units import Units
 
 
-def data_notes(data: Dataset, holdout: float | None) -> list[str]:
+def data_notes(data: Dataset, split: Dataset, holdout: float | None) -> list[str]:
     facts = data.describe()
     notes = [
         "{steps:,} steps in {episodes:,} episodes, mean return {return_mean:.6g}".format(**facts)
@@ -16,8 +18,14 @@ def data_notes(data: Dataset, holdout: float | None) -> list[str]:
         if fields := data.fields(role):
             notes.append(f"{role}s, {describe_fields(fields, facts[f'{role}_dim'])}")
     notes += data.remarks()
-    if data.held_out:
-        notes.append(f"{len(data.held_out):,} episode(s) are held out of training, to test it")
+    if split.first_steps is not None:
+        steps = np.diff(split.episode_starts)[list(split.held_out)]
+        notes.append(
+            f"{len(steps):,} stretch(es) with {steps.sum():,} steps are held out of training, "
+            "to test it"
+        )
+    elif split.held_out:
+        notes.append(f"{len(split.held_out):,} episode(s) are held out of training, to test it")
     elif holdout:
         notes.append("there is only one episode, so none is held out. See --episode-steps")
     if facts["unfinished_steps"]:

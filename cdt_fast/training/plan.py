@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cdt_fast.config import Settings, TrainConfig, resolve_settings
-from cdt_fast.data.holdout import default_share, held_out_episodes
+from cdt_fast.data.holdout import default_share, hold_out, stretch_steps
 from cdt_fast.data.sources import load_dataset, source_name
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import host, memory
@@ -33,6 +33,7 @@ from cdt_fast.training.units import check_action_units, fit_units
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
 # These leave the weights alone.
 CADENCES = ("eval_episodes", "interim_episodes", "eval_every", "log_every", "checkpoint_every")
+STRETCH = "heldout_stretch_steps"  # null or missing where whole episodes are held out
 
 
 def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
@@ -98,13 +99,16 @@ class Plan:
         self.holdout = config.holdout
         if self.holdout is None:
             self.holdout = default_share(data) if task is None else 0.0
-        held_out = tuple(held_out_episodes(data, self.holdout).tolist())
-        self.data = dataclasses.replace(data, held_out=held_out)
+        earlier = saved or repeating.record_of_split(config, data.fingerprint, self.holdout)
+        keeps_whole = bool(earlier) and earlier.get(STRETCH) is None
+        self._stretch = None if keeps_whole else stretch_steps(data, self.holdout)
+        # Training draws from `data`, whose long episodes may be cut. `log` has the real ones.
+        self.log, self.data = data, hold_out(data, self.holdout, self._stretch)
 
         if task is not None and not saved:
-            check_action_units(self.data, task)
-        units = fit_units(self.data, task)
-        self.units = kept_units(units, self.data, task, self.init.policy) if self.init else units
+            check_action_units(data, task)
+        units = fit_units(data, task)
+        self.units = kept_units(units, data, task, self.init.policy) if self.init else units
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold
             settings = dataclasses.replace(settings, action_error_threshold=threshold)
@@ -140,13 +144,13 @@ class Plan:
         """All that decides the policy."""
         recipe = {name: x for name, x in vars(self.settings).items() if name not in CADENCES}
         extra: dict[str, Any] = {"env": self.env_id, "target_return": self.target_return}
-        extra["holdout"] = self.holdout
+        extra |= {"holdout": self.holdout, STRETCH: self._stretch}
         if self.task is not None and self.task.make:  # its bounds are all that training takes of it
             low, high = list(self.task.action_low), list(self.task.action_high)
             extra["env"] = f"a function whose actions run from {low} to {high}"
         extra["init_fingerprint"] = self.init and self.init.fingerprint
         if self.variant.valued:
-            extra["ends_checksum"] = zlib.crc32(self.data.terminated.tobytes())
+            extra["ends_checksum"] = zlib.crc32(self.log.terminated.tobytes())
         recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 
@@ -179,7 +183,7 @@ class Plan:
 
     def notes(self) -> list[str]:
         """What the user should know about the data and the evaluation."""
-        notes = data_notes(self.data, self.holdout) + self._task_notes
+        notes = data_notes(self.log, self.data, self.holdout) + self._task_notes
         if self.init is not None:
             notes.append(
                 f"the run starts from the {self.init.policy.variant} policy {self.init.path}"

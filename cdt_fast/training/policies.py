@@ -59,7 +59,7 @@ class Policies:
             plan.data.fields("observation"),
             plan.data.fields("action"),
             *((plan.task.horizon, plan.task.reference_returns) if plan.task else (0, None)),
-            longest_episode=plan.data.describe()["length_max"],
+            longest_episode=plan.log.describe()["length_max"],
             steps_trained=steps_in(state),
             steps_planned=plan.settings.steps,
             action_levels=plan.units.action_levels,

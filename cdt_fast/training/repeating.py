@@ -43,6 +43,13 @@ def usable_setup(config: TrainConfig) -> dict[str, Any]:
     return setup if (setup["threads"] or 0) <= LIMITS["threads"][1] else {}
 
 
+def record_of_split(config: TrainConfig, fingerprint: str, holdout: float) -> Mapping[str, Any]:
+    """The earlier run's record, if it held out the same share of the same data."""
+    record = config.record if isinstance(config, Repeat) else {}
+    is_same = (record.get("fingerprint"), record.get("holdout")) == (fingerprint, holdout)
+    return record if is_same else {}
+
+
 def notes(config: TrainConfig, setup: Mapping[str, Any], recipe: Mapping[str, Any]) -> list[str]:
     if not isinstance(config, Repeat):
         return []

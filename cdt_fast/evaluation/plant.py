@@ -1,0 +1,207 @@
+"""A model of the plant that wrote a log: what follows from readings and an action."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cdt_fast.data.store import Dataset
+from cdt_fast.evaluation import regression
+from cdt_fast.evaluation.regression import GROUPS, Features, chance, quadratic
+
+MOST_PAST_STEPS, MOST_PAST_NUMBERS = 12, 100
+LONGEST_BLOCK = 250  # neighbouring rows are alike, so they are fitted and tested in blocks
+STRANGE_RIDGE, USUAL_SHARE = 1e-4, 0.99
+LAW_TOLERANCE = 1e-4
+NEAR_AN_END = 10
+NEIGHBOURS = 2_000
+
+
+class Sample(NamedTuple):
+    """Unbroken runs of a log's rows, end to end."""
+
+    rows: np.ndarray  # [N]
+    starts: np.ndarray  # [runs + 1], among those
+    ends: np.ndarray  # [N] bool: the true ends that the model is to learn
+
+
+class Outcome(NamedTuple):
+    readings: np.ndarray
+    past: np.ndarray
+    rewards: np.ndarray
+    end_chances: np.ndarray
+    is_strange: np.ndarray  # unlike nearly all of the logged steps
+
+
+class Plant:
+    """It adds to each prediction its own miss on a logged step: the disturbance of that step.
+
+    So the logged actions give back the log exactly, and other actions meet the same weather.
+    """
+
+    def __init__(self, data: Dataset, sample: Sample) -> None:
+        rows, count, names = sample.rows, len(sample.rows), ("observations", "actions")
+        self._width = width = data.observations.shape[1]
+        mean, spread, low, high = (
+            np.concatenate([get(name) for name in names], dtype=float)
+            for get in (
+                lambda name: data.statistic(name, "mean"),
+                data.spread,
+                lambda name: data.statistic(name, "min"),
+                lambda name: data.statistic(name, "max"),
+            )
+        )
+        self._mean, self._scale = mean, np.where(spread > 0, spread, np.maximum(np.abs(mean), 1))
+        self._range = low[:width], high[:width]
+        self.readings = data.observations[rows].astype(float)
+        self.rewards = data.rewards[rows].astype(float)
+        self.best_reward = data.statistic("rewards", "max").item()
+        now = self._scaled(self.readings, data.actions[rows])
+
+        # Earlier steps stand in for dead times, noisy sensors and what is not measured.
+        lags = np.arange(1, 1 + min(MOST_PAST_NUMBERS // len(mean), MOST_PAST_STEPS))
+        firsts = data.episode_starts[np.searchsorted(data.episode_starts, rows, "right") - 1]
+        earlier = np.maximum(rows[:, None] - lags, firsts[:, None])
+        self.pasts = self._scaled(data.observations[earlier], data.actions[earlier])
+        self._features = Features(len(mean), self.pasts[0].size)
+        x = self._read(now, self.pasts)
+        groups = np.arange(count) // min(count // (4 * GROUPS), LONGEST_BLOCK) % GROUPS
+
+        # Rewards at true ends are set apart: a prize or a fine there is no smooth function.
+        going = ~sample.ends
+        y = self.rewards - self.rewards[going].mean()
+        rewards, error = regression.ridge(self._features, x[going], y[going, None], groups[going])
+        rewards[:, 0] += self.rewards[going].mean()
+        has_next = ~np.isin(np.arange(count) + 1, sample.starts)
+        changes = np.roll(now[:, :width], -1, 0) - now[:, :width]
+        moves, _ = regression.ridge(
+            self._features, x[has_next], changes[has_next], groups[has_next]
+        )
+        self._weights = np.concatenate([moves, rewards], 2)
+        self._misses = np.column_stack([changes, self.rewards]) - x @ self._weights
+        self._misses[:, ~has_next, :width] = 0
+
+        self._end_weights: np.ndarray | None = None
+        self._end_rewards, self.ends_explained = np.zeros(len(moves)), 1.0
+        if sample.ends.any():
+            self._learn_ends(now, sample, groups)
+        self.misfit = _misfit(
+            now[has_next], changes[has_next], self._misses[0, has_next, :width], groups[has_next]
+        )
+        variance = self.rewards.var()
+        self.reward_explained = 1 - error.item() / variance if variance else 1.0
+        self.action_freedom = _freedom(now[:, :width], now[:, width:], groups)
+
+        gram = x.T @ x / count + STRANGE_RIDGE * np.eye(x.shape[1])
+        self._whitening = np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
+        self._usual = np.quantile(self._distance(x), USUAL_SHARE)
+        self._laws = _Laws(now[:, :width])
+
+    def step(
+        self,
+        fits: np.ndarray,
+        places: np.ndarray,
+        readings: np.ndarray,
+        past: np.ndarray,
+        actions: np.ndarray,
+    ) -> Outcome:
+        """Each by its own fit, and with the disturbance at its place in the sample."""
+        now, each, width = self._scaled(readings, actions), np.arange(len(fits)), self._width
+        x = self._read(now, past)
+        y = (x @ self._weights)[fits, each] + self._misses[fits, places]
+        ends = np.zeros(len(fits))
+        if self._end_weights is not None:
+            ends = chance((quadratic(now) * self._end_weights[fits]).sum(1))
+        after = self._laws.kept(now[:, :width] + y[:, :width])
+        return Outcome(
+            (self._mean[:width] + after * self._scale[:width]).clip(*self._range),
+            np.concatenate([now[:, None], past], 1)[:, :-1],
+            np.minimum(y[:, width] + ends * self._end_rewards[fits], self.best_reward),
+            ends,
+            self._distance(x) > self._usual,
+        )
+
+    def _scaled(self, readings: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return (np.concatenate([readings, actions], -1) - self._mean) / self._scale
+
+    def _read(self, now: np.ndarray, past: np.ndarray) -> np.ndarray:
+        return self._features(now, (past - now[:, None]).reshape(len(now), -1))
+
+    def _distance(self, x: np.ndarray) -> np.ndarray:
+        return np.square(x.astype(np.float32) @ self._whitening).sum(1)
+
+    def _learn_ends(self, now: np.ndarray, sample: Sample, groups: np.ndarray) -> None:
+        at_ends = self._misses[:, sample.ends, -1]
+        self._end_rewards = at_ends.mean(1)
+        self._misses[:, sample.ends, -1] = at_ends - self._end_rewards[:, None]
+        # Steps far from an end teach little, so a few stand for the rest.
+        is_near = np.convolve(sample.ends, np.ones(NEAR_AN_END))[NEAR_AN_END - 1 :] > 0
+        used = is_near | (np.arange(len(now)) % NEAR_AN_END == 0)
+        counts = np.where(is_near, 1, NEAR_AN_END)[used]
+        self._end_weights, self.ends_explained = regression.logistic(
+            quadratic(now[used]), sample.ends[used], counts, groups[used]
+        )
+
+
+def _freedom(readings: np.ndarray, actions: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The share of each action's variance that the readings do not dictate; NaN for a constant."""
+    features, variances = Features(readings.shape[1]), actions.var(0)
+    errors = regression.ridge(features, features(readings), actions, groups)[1]
+    return errors / np.where(variances > 1e-12, variances, np.nan)
+
+
+def _misfit(
+    inputs: np.ndarray, changes: np.ndarray, misses: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
+    """For each reading, the share of its changes' variance that the model surely gets wrong.
+
+    Disturbances fall by chance. A miss that comes again on the most similar step is the model's.
+    """
+    asked = np.flatnonzero(groups % 2 == 0)
+    asked, others = asked[:: len(asked) // NEIGHBOURS + 1], np.flatnonzero(groups % 2)
+    if not len(asked) or not len(others):
+        return np.zeros(changes.shape[1])
+    a, b = (inputs[rows].astype(np.float32) for rows in (asked, others))
+    nearest = others[(a @ b.T - np.square(b).sum(1) / 2).argmax(1)]
+    products = misses[asked] * misses[nearest]
+    sure = products.mean(0) - 3 * products.std(0) / len(asked) ** 0.5
+    return sure / (changes.var(0) + 1e-12)
+
+
+class _Laws:
+    """Quadratic identities that all logged readings keep, such as cos² + sin² = 1.
+
+    The log says nothing of readings that break one, so small errors there would grow unchecked.
+    """
+
+    def __init__(self, readings: np.ndarray) -> None:
+        # Whitened, or the square of a small but telling difference would pass for an identity.
+        self._mean = readings.mean(0)
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(readings.T)))
+        moves = variances > 1e-10
+        self._into, self._back = (axes[:, moves] * variances[moves] ** x for x in (-0.5, 0.5))
+        size = 1 + min(moves.sum(), regression.MOST_INPUTS_MULTIPLIED)
+        self._into, self._back = self._into[:, 1 - size :], self._back[:, 1 - size :]
+
+        z, (left, right) = self._whitened(readings), np.triu_indices(size)
+        products = z[:, left] * z[:, right]
+        sizes, laws = np.linalg.eigh(products.T @ products / len(z))
+        laws = laws[:, sizes < LAW_TOLERANCE]
+        self._slack = np.abs(products @ laws).max(0)
+        forms = np.zeros((laws.shape[1], size, size))
+        forms[:, left, right] = laws.T
+        self._forms = forms + forms.transpose(0, 2, 1)
+
+    def _whitened(self, readings: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(readings)), (readings - self._mean) @ self._into])
+
+    def kept(self, readings: np.ndarray) -> np.ndarray:
+        """A damped Newton step back to them, for readings that are further off than any logged."""
+        if not len(self._forms):
+            return readings
+        z = self._whitened(readings)
+        slopes = np.einsum("lij,nj->nli", self._forms, z)
+        misses = slopes @ z[..., None] / 2
+        misses -= misses.clip(-self._slack[:, None], self._slack[:, None])
+        slopes = slopes[..., 1:].transpose(0, 2, 1)
+        normal = slopes @ slopes.transpose(0, 2, 1) + 1e-2 * np.eye(slopes.shape[1])
+        return readings - np.linalg.solve(normal, slopes @ misses)[..., 0] @ self._back.T

@@ -1,0 +1,102 @@
+"""A log played again in the plant's model, with the policy in the logged controller's place."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cdt_fast.acting.policy import Policy
+from cdt_fast.data.holdout import LONG_EPISODE, spread_order
+from cdt_fast.data.store import Dataset
+from cdt_fast.data.stretches import cut, even_cuts
+from cdt_fast.evaluation.plant import Plant, Sample
+from cdt_fast.evaluation.regression import FITS
+
+MOST_STEPS, MOST_PLAYS = 20_000, 1_000
+FEWEST_LONG_PLAYS, FEWEST_ENDS = 8, 10
+SHARE_FOR_HALVES, FEWEST_FOR_HALVES = 0.12, 3  # of the plays
+
+
+class Plays(NamedTuple):
+    firsts: np.ndarray  # places in the sample
+    logged_steps: np.ndarray
+    steps: np.ndarray  # where the log truly ended, the policy may go on
+
+
+class Replay(NamedTuple):
+    returns: np.ndarray  # [plays], by the fit to all rows
+    logged_returns: np.ndarray  # [plays]
+    doubts: np.ndarray  # [FITS - 1]: how much more each other fit gives, for a logged step
+    strange_share: float
+
+
+def is_long(log: Dataset) -> bool:
+    """Whether it is a process that runs on, and not a set of episodes that can be played whole."""
+    return np.diff(log.episode_starts).max() > LONG_EPISODE
+
+
+def ends_early(log: Dataset) -> np.ndarray:
+    """Which episodes truly ended. If all of those did at the longest's length, time ended them."""
+    lengths = np.diff(log.episode_starts)
+    return log.terminated & (lengths[log.terminated] < lengths.max()).any()
+
+
+def sample_of(log: Dataset, part: Dataset) -> Sample:
+    """About `MOST_STEPS` at most, spread over what `part` holds out, or else over all of it."""
+    part = cut(part, even_cuts(part, LONG_EPISODE, LONG_EPISODE)) if is_long(log) else part
+    lengths = np.diff(part.episode_starts)
+    chosen = np.array(part.held_out) if part.held_out else np.arange(len(lengths))
+    chosen = chosen[spread_order(len(chosen))]
+    chosen = np.sort(chosen[: np.searchsorted(np.cumsum(lengths[chosen]), MOST_STEPS) + 1])
+    starts = np.append(0, np.cumsum(lengths[chosen]))
+    rows = np.repeat(part.episode_starts[chosen] - starts[:-1], lengths[chosen])
+    ends = np.zeros(len(rows), bool)
+    if not is_long(log) and (ended := ends_early(log)[chosen]).sum() >= FEWEST_ENDS:
+        ends[starts[1:] - 1] = ended
+    return Sample(rows + np.arange(len(rows)), starts, ends)
+
+
+def plays_of(log: Dataset, sample: Sample) -> Plays:
+    if is_long(log):
+        # A slow drift shows only in a long play, so one goes on through the next run's weather.
+        count = max(len(sample.rows) // LONG_EPISODE, FEWEST_LONG_PLAYS)
+        steps = np.full(count, min(len(sample.rows) // count, LONG_EPISODE))
+        return Plays(np.cumsum(steps) - steps, steps, steps)
+    lengths = np.diff(sample.starts)
+    steps = np.where(sample.ends[sample.starts[1:] - 1], np.diff(log.episode_starts).max(), lengths)
+    # All are stepped until the longest is over.
+    count = min(2 * MOST_STEPS // steps.max(), MOST_PLAYS)
+    chosen = np.sort(spread_order(len(steps))[:count])
+    return Plays(sample.starts[chosen], lengths[chosen], steps[chosen])
+
+
+def replay(policy: Policy, plant: Plant, plays: Plays, check: Callable[[], None]) -> Replay:
+    """The policy acts as it would when deployed: on its own history. It must be freshly reset."""
+    count = len(plays.firsts)
+    again = spread_order(count)[: max(round(SHARE_FOR_HALVES * count), FEWEST_FOR_HALVES)]
+    owners = np.concatenate([np.arange(count), np.tile(again, FITS - 1)])
+    fits = np.repeat(np.arange(FITS), [count, *[len(again)] * (FITS - 1)])
+    firsts, steps = plays.firsts[owners], plays.steps[owners]
+
+    readings, past = plant.readings[firsts], plant.pasts[firsts]
+    alive, (returns, lived, strange) = np.ones(len(fits)), np.zeros((3, len(fits)))
+    for time in range(steps.max()):
+        check()
+        places = (firsts + time) % len(plant.rewards)
+        outcome = plant.step(fits, places, readings, past, policy.act(readings))
+        policy.observe(outcome.rewards)
+        alive *= time < steps
+        returns += alive * outcome.rewards
+        lived += alive
+        strange += alive * outcome.is_strange
+        alive *= 1 - outcome.end_chances
+        readings, past = outcome.readings, outcome.past
+
+    totals = np.append(0, np.cumsum(plant.rewards))
+    excess = returns[count:].reshape(FITS - 1, -1) - returns[again]
+    return Replay(
+        returns[:count],
+        totals[plays.firsts + plays.logged_steps] - totals[plays.firsts],
+        excess.sum(1) / plays.logged_steps[again].sum(),
+        float(strange[:count].sum() / lived[:count].sum()),
+    )

@@ -1,0 +1,218 @@
+"""Would a policy earn more than a log did? The log alone answers, or says why it cannot."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cdt_fast.acting.policy import Policy
+from cdt_fast.data.store import Dataset
+from cdt_fast.data.stretches import cut, even_cuts
+from cdt_fast.engine import memory
+from cdt_fast.envs.fields import column_names, listing
+from cdt_fast.errors import InputError
+from cdt_fast.evaluation import replay
+from cdt_fast.evaluation.plant import Plant, Sample
+
+FEWEST_STEPS, FEWEST_EPISODES, MOST_INPUTS = 1_000, 3, 100
+LEAST_FREEDOM, LEAST_REWARD_EXPLAINED, LEAST_ENDS_EXPLAINED = 1e-3, 0.3, 0.5
+MOST_MISFIT, MOST_STRANGE, MOST_ENDS_IGNORED = 0.01, 0.5, 0.1
+BEST_SHARE, BEST_STRETCH_STEPS = 0.1, 200
+WORDS = {
+    "better": "better than the log",
+    "worse": "worse than the log",
+    "unclear": "it cannot be told apart from the log",
+}
+_ON_ALL = "`cdt-fast evaluate RUN --dataset LOGS` uses all the steps of any log."
+_CUTS = "If they were only cut off, give --true-ends none."
+
+
+class _UnsupportedError(Exception):
+    """Why the log cannot support an estimate."""
+
+
+def verdict(
+    policy: Policy,
+    log: Dataset,
+    split: Dataset | None = None,
+    target_return: float | None = None,
+    check: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """From all of `log`, or from what its `split` for training holds out. It must be `matched`.
+
+    `check` is called before each step, and may raise to stop.
+    """
+    policy = copy.copy(policy)
+    policy.reset(target_return)  # every play begins from here
+    facts = {
+        "verdict": "none",
+        "estimated_reward_mean": None,
+        "estimated_reward_interval": None,
+        "logged_reward_mean": _logged_mean(log),
+        "logged_best_reward_mean": _best_mean(log),
+    }
+    try:
+        return facts | _estimate(policy, log, split, check)
+    except _UnsupportedError as error:
+        return facts | {"verdict_reason": str(error)}
+
+
+def describe_verdict(facts: dict[str, Any]) -> str:
+    mean, best = facts["logged_reward_mean"], facts["logged_best_reward_mean"]
+    reason = facts["verdict_reason"]
+    if facts["verdict"] == "none":
+        return (
+            f"Verdict: no estimate. {reason}\n"
+            f"The log earned {mean:.4g} a step, and its best tenth {best:.4g}."
+        )
+    estimate, (low, high) = facts["estimated_reward_mean"], facts["estimated_reward_interval"]
+    # Rewards may differ by little beside their size.
+    digits = int(np.clip(np.log10(abs(mean) / (high - low + 1e-30) + 1) + 3, 3, 8))
+    text = (
+        "Verdict: {words}. The policy would earn about {:.{n}g} a step ({:.{n}g} to {:.{n}g}). "
+        "The log earned {:.{n}g}, and its best tenth {:.{n}g}.\n{reason}"
+    )
+    words = WORDS[facts["verdict"]]
+    return text.format(estimate, low, high, mean, best, n=digits, words=words, reason=reason)
+
+
+def _estimate(
+    policy: Policy, log: Dataset, split: Dataset | None, check: Callable[[], None]
+) -> dict[str, Any]:
+    if split is not None and not split.held_out:
+        raise _UnsupportedError(f"Nothing was held out of training. {_ON_ALL}")
+    sample = replay.sample_of(log, split or log)
+    _check_sample(log, sample, held_out=split is not None)
+    plant, plays = Plant(log, sample), replay.plays_of(log, sample)
+    _check_model(log, plant)
+    try:
+        needed = memory.acting_bytes(policy.contents.size, 2 * len(plays.steps), policy.runtime)
+        memory.check_fits(needed, policy.runtime.device, "")
+        played = replay.replay(policy, plant, plays, check)
+    except InputError as error:
+        raise _UnsupportedError(f"The policy cannot be played on this log: {error}") from error
+
+    mean = _logged_mean(log)
+    gain, reach, margin = _gain(played, plays.logged_steps, mean, len(log.rewards))
+    word = "unclear" if abs(gain) <= margin else "better" if gain > 0 else "worse"
+    steps = f"{len(sample.rows):,} {'logged' if split is None else 'held-out'} steps"
+    said = [
+        f"That is from {len(plays.steps):,} plays of up to {plays.steps.max():,} steps, in a model "
+        f"of the plant that is fitted to {steps}."
+    ]
+    if reach < abs(gain) <= margin:
+        said.append("The log's own mean varies too much from play to play to tell.")
+    if played.strange_share > MOST_STRANGE:
+        strange = (
+            f"On {played.strange_share:.0%} of its steps, the policy acts or takes the plant far "
+            "from all that the log shows"
+        )
+        if word != "worse":  # a warning may rest on less than a blessing does
+            raise _UnsupportedError(f"{strange}, so the log cannot say what would follow.")
+        said.append(f"{strange}, so it may do much worse than that.")
+    if sample.ends.any():
+        said.append("Episodes can end early, so a return is divided by the log's mean length.")
+    elif count := replay.ends_early(log).sum():
+        said.append(f"It does not foresee true ends, of which the log has {count:,}.")
+    ceiling = np.inf if sample.ends.any() else max(plant.best_reward, mean + gain)
+    return {
+        "verdict": word,
+        "estimated_reward_mean": mean + gain,
+        "estimated_reward_interval": [mean + gain - reach, min(mean + gain + reach, ceiling)],
+        "verdict_reason": " ".join(said),
+    }
+
+
+def _check_sample(log: Dataset, sample: Sample, held_out: bool) -> None:
+    steps, episodes, is_long = len(sample.rows), len(sample.starts) - 1, replay.is_long(log)
+    if steps < FEWEST_STEPS or (episodes < FEWEST_EPISODES and not is_long):
+        found = f"{steps:,} step(s)" + ("" if is_long else f" in {episodes:,} episode(s)")
+        needed = f"{FEWEST_STEPS:,}" + ("" if is_long else f" in {FEWEST_EPISODES}")
+        has_more = held_out and len(log.rewards) >= FEWEST_STEPS
+        advice = f" --holdout sets the share, and {_ON_ALL}" if has_more else ""
+        raise _UnsupportedError(
+            f"{'Training held out' if held_out else 'The log has'} only {found}, and it takes "
+            f"{needed}.{advice}"
+        )
+    if (inputs := log.observations.shape[1] + log.actions.shape[1]) > MOST_INPUTS:
+        raise _UnsupportedError(
+            f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
+        )
+    if sample.ends.any():
+        return
+    if not is_long and replay.ends_early(log).mean() > MOST_ENDS_IGNORED:
+        raise _UnsupportedError(
+            f"Episodes end early, and it takes {replay.FEWEST_ENDS} such ends to learn why. {_CUTS}"
+        )
+    if not np.ptp(log.rewards[sample.rows]):
+        raise _UnsupportedError("The rewards are all equal, so they show no effect of any action.")
+
+
+def _check_model(log: Dataset, plant: Plant) -> None:
+    actions, readings = (
+        np.array(column_names(log.fields(role), getattr(log, f"{role}s").shape[1], role), object)
+        for role in ("action", "observation")
+    )
+    dictated, fixed = plant.action_freedom < LEAST_FREEDOM, np.isnan(plant.action_freedom)
+    if dictated.any() or fixed.all():
+        raise _UnsupportedError(
+            f"For given readings, the log always has the same "
+            f"{listing(actions[dictated | fixed].tolist())}, so the effect of acting otherwise "
+            "cannot be known. Log some steps with a little noise on the actions."
+        )
+    if plant.ends_explained < LEAST_ENDS_EXPLAINED:
+        raise _UnsupportedError(f"The plant's model cannot foresee when an episode ends. {_CUTS}")
+    if plant.reward_explained < LEAST_REWARD_EXPLAINED:
+        raise _UnsupportedError(
+            f"The readings and actions explain only {max(plant.reward_explained, 0):.0%} of the "
+            "rewards' variance. The rest is chance, or hangs on something that the log lacks."
+        )
+    if plant.misfit.clip(0).sum() > MOST_MISFIT:
+        raise _UnsupportedError(
+            f"The plant is too intricate for the model, which keeps mistaking how "
+            f"{readings[plant.misfit.argmax()]} moves."
+        )
+
+
+def _gain(
+    played: replay.Replay, steps: np.ndarray, logged_mean: float, all_steps: int
+) -> tuple[float, float, float]:
+    """What the policy earns beyond the log for a step, and two half-widths of 95% intervals.
+
+    The first is for the policy's mean. The second also serves the comparison with the log's.
+    """
+    count, returns = len(steps), (played.returns, played.logged_returns)
+    gains, luck = ((x - logged_mean * steps) / steps.mean() for x in returns)
+    # Where the log fared worse than it usually does, the policy probably did too.
+    slope = 0.0
+    if fits_slope := count >= replay.FEWEST_LONG_PLAYS and luck.var() > 0:
+        slope = np.clip(np.cov(gains, luck)[0, 1] / luck.var(ddof=1), 0, 1)
+    gains, freedom = gains - slope * luck, count - 1 - fits_slope
+    of_log = luck.var(ddof=1) / count * steps.sum() / all_steps
+    of_plays = gains.var() / freedom + np.array([slope, max(slope, 1 - slope)]) ** 2 * of_log
+    of_model = np.square(played.doubts).mean()
+    squares = _student(freedom) ** 2 * of_plays + _student(len(played.doubts)) ** 2 * of_model
+    reach, margin = (np.sqrt(squares) + 1e-6 * abs(logged_mean)).tolist()  # float32 rounds
+    return float(gains.mean()), reach, margin
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t, by Cornish and Fisher's series."""
+    return float(np.polyval([1.59, 2.556, 2.823, 2.372, 1.96], 1 / freedom))
+
+
+def _logged_mean(log: Dataset) -> float:
+    return float(log.manifest["statistics"]["rewards"]["mean"][0])
+
+
+def _best_mean(log: Dataset) -> float:
+    """Of the best episodes, or stretches of long ones, in the estimate's units."""
+    by_return = not replay.is_long(log) and replay.ends_early(log).any()
+    if replay.is_long(log):
+        log = cut(log, even_cuts(log, BEST_STRETCH_STEPS, BEST_STRETCH_STEPS))
+    returns, lengths = log.episode_returns, np.diff(log.episode_starts)
+    lengths = np.full(len(lengths), lengths.mean()) if by_return else lengths
+    order = np.argsort(-returns / lengths, kind="stable")
+    best = order[: np.searchsorted(np.cumsum(lengths[order]), BEST_SHARE * len(log.rewards)) + 1]
+    return float(returns[best].sum() / lengths[best].sum())
