@@ -21,7 +21,7 @@ def test_a_value_of_the_wrong_type_is_refused_by_name(name):
     "setting",
     [
         {"seed": None},
-        {"variant": None},
+        {"preset": None},
         {"steps": True},
         {"steps": "10"},
         {"resume": "false"},

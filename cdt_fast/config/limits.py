@@ -75,7 +75,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     if (name == "env" and callable(value)) or name == "record":
         return value
     if annotation == tuple[int, ...]:
-        items = value if isinstance(value, Iterable) else () if value is None else [value]
+        is_list = isinstance(value, Iterable) and not isinstance(value, bytes)
+        items = value if is_list else () if value is None else [value]
         return tuple(within_limits(name, item) for item in items)
     if name in LIMITS:
         return within_limits(name, value, whole=int in options)
