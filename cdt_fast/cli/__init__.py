@@ -1,5 +1,6 @@
 """The command line: a file for each command, which parses, calls and prints."""
 
+import gc
 import importlib
 import importlib.metadata
 import sys
@@ -19,6 +20,7 @@ COMMANDS = {
     "sweep": "train a grid of runs, on this machine or a Ray cluster",
     "report": "turn a sweep into a table, a figure and a web page",
 }
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -38,6 +40,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(name: str, args: list[str]) -> None:
+    # Imports make objects that last, and searching them for garbage is a tenth of a short command.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     command = importlib.import_module(f"cdt_fast.cli.{name}")
     try:
         command.run(_parse(command, _with_formula_bound(args), f"cdt-fast {name}"))

@@ -13,6 +13,8 @@ from cdt_fast.errors import InputError
 
 VARIANT_NAME = r"[a-z][a-z0-9_-]{0,39}"  # it goes into the names of folders
 CHOICES = ("device", "backend", "precision", "matmul", "kernels")  # how a run computes
+SIZES = ("context", "width", "layers", "heads")  # of its networks
+DEFAULT_DATASET = "builtin:medium"
 RewardSource = Literal["model", "true", "mean", "zero"]
 
 if typing.TYPE_CHECKING:
@@ -28,8 +30,9 @@ else:
 class Essentials:
     env: Env | None = None
     """hopper, halfcheetah, walker2d or a Gymnasium id. By default the data's, if any."""
-    dataset: Source = "builtin:medium"
-    """Your log's path, d4rl:NAME, minari:ID or builtin:NAME; or several."""
+    dataset: Source | None = None
+    """Your log's path, d4rl:NAME, minari:ID or builtin:NAME; or several.
+    By default builtin:medium, or for a short quick run a tenth of it."""
     variant: Method | None = None
     """The method. By default cdt, or that of --init."""
     steps: int | None = None
@@ -51,7 +54,7 @@ class Start:
     resume: bool = False
     """Continue the run in --out, with the same settings. More --steps extend it."""
     dataset_steps: int | None = None
-    """Size of built-in data. By default that of D4RL's set of the same name."""
+    """Size of built-in data. By default a set that you name is as large as D4RL's."""
 
 
 @dataclass(frozen=True)

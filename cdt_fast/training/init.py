@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cdt_fast.acting.matching import matched
 from cdt_fast.acting.policy_file import PolicyFile, load_policy_file
-from cdt_fast.config import TrainConfig, flag
+from cdt_fast.config import SIZES, TrainConfig, flag
 from cdt_fast.config.record import INIT
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
@@ -22,8 +22,6 @@ from cdt_fast.envs.fields import column_names, listing
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import takes_target
 from cdt_fast.method.variants import VARIANTS, find_variant
-
-SIZES = ("context", "width", "layers", "heads")
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from cdt_fast.method.networks import Architecture
 from cdt_fast.method.variants import find_variant
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
-from cdt_fast.training import repeating, resuming
+from cdt_fast.training import repeating, resuming, trial
 from cdt_fast.training.init import find_init
 from cdt_fast.training.init_units import kept_units
 from cdt_fast.training.matching import match_task
@@ -80,14 +80,15 @@ class Plan:
         self.preset: str = config.preset
         if self.preset == "auto":
             self.preset = "paper" if self.runtime.device.type == "cuda" else "quick"
-        settings = resolve_settings(config, self.preset)
+        config, remark = trial.with_data_named(config, self.preset, saved)
+        self.config, settings = config, resolve_settings(config, self.preset)
         trunk = TrunkSize(settings.width, settings.heads, settings.layers, 3 * settings.context)
         self.kernels, self._kernel_notes = self.runtime.kernels_for(trunk)
         if named and settings.eval_episodes:
             simulator_name(named)
         self._sized(settings, (1, 1), time_steps=1, episodes=0)  # too large for any data
 
-        source = source_name(config.dataset, named.name if named else None)
+        source = source_name(config.dataset, named.name if named else None) + remark
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
         data = load_data(config, reporter)
         data = self.init.aligned(data) if self.init else data
@@ -156,7 +157,8 @@ class Plan:
 
     def setup(self) -> dict[str, Any]:
         """What the machine decided, and a resumed run must not decide again."""
-        return {"preset": self.preset} | self._arithmetic | {"kernels": self.kernels}
+        chosen = {"preset": self.preset, "dataset_steps": self.config.dataset_steps}
+        return chosen | self._arithmetic | {"kernels": self.kernels}
 
     @property
     def unbiased_books(self) -> bool:

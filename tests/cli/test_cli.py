@@ -125,3 +125,8 @@ def test_help_imports_no_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--action-error-threshold" in result.stdout
     assert " torch\n" not in result.stderr
+
+
+def test_a_report_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; import cdt_fast.study.report.write"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdt_fast.config import CHOICES, TrainConfig
+from cdt_fast.config import CHOICES, SIZES, TrainConfig
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import VARIANTS
 from cdt_fast.runs.folder import read_json
@@ -25,7 +25,6 @@ from cdt_fast.study.sweep.settings import (
     resolved,
     sources_text,
 )
-from cdt_fast.training.init import SIZES
 
 THRESHOLD, EXTENSION = "action_error_threshold", ("steps", "restarts")
 # The data has a say in these, so they count only where they differ on one dataset.

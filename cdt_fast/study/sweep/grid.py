@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cdt_fast.config import Settings, TrainConfig, flag, within_limits
+from cdt_fast.config import DEFAULT_DATASET, Settings, TrainConfig, flag, within_limits
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import PAPER_VARIANTS, VARIANTS, VariantName, find_variant
 from cdt_fast.study.sweep.point import Run
@@ -105,8 +105,10 @@ def _axes(grid: Grid, shared: TrainConfig, vary: Axes) -> Axes:
     for name, plural in AXES.items():
         if name in vary and getattr(grid, plural):
             raise InputError(f"give --vary {name} or {flag(plural)}, not both.")
-        single, default = getattr(shared, name), FIELDS[name].default
-        given = vary.get(name) or getattr(grid, plural) or (() if single == default else (single,))
+        single = getattr(shared, name)
+        default = DEFAULT_DATASET if name == "dataset" else FIELDS[name].default  # the whole set
+        own = () if single is None or single == default else (single,)
+        given = vary.get(name) or getattr(grid, plural) or own
         if grid.data and name == "dataset" and (given or grid.study != "paper"):
             raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
         axes[name] = given or study.get(plural, (default,))
