@@ -28,15 +28,18 @@ class Rig(NamedTuple):
 
     device: torch.device
     rehearsal: bool = False
+    observations: int = OBSERVATIONS
 
     def settings(self, preset="paper", **changes):
         return settings(preset, **changes | (TINY if self.rehearsal else {}))
 
     def architecture(self, s):
         shape = s.context, s.width, s.layers, s.heads
-        return Architecture(OBSERVATIONS, ACTIONS, *shape, 4 if self.rehearsal else 1000)
+        return Architecture(self.observations, ACTIONS, *shape, 4 if self.rehearsal else 1000)
 
     def data(self):
+        if self.observations != OBSERVATIONS:
+            return dataset(20_000, self.observations)
         return dataset(100_000 if self.rehearsal else 1_000_000)
 
     def runtime(self, backend="auto", precision="auto", matmul="auto", kernels="auto"):
@@ -89,26 +92,26 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="cdt_fast_bench")
 
 
-def store_folder(steps):
-    return Path(scratch().name, str(steps))
+def store_folder(steps, observations=OBSERVATIONS):
+    return Path(scratch().name, f"{steps}x{observations}")
 
 
-def dataset(steps=1_000_000):
-    if not store_folder(steps).exists():
-        _write(steps)
-    return open_store(store_folder(steps), "synthetic")
+def dataset(steps=1_000_000, observations=OBSERVATIONS):
+    if not (folder := store_folder(steps, observations)).exists():
+        _write(folder, steps, observations)
+    return open_store(folder, "synthetic")
 
 
-def _write(steps):
-    rng, rows = np.random.default_rng(0), 100_000
+def _write(folder, steps, observations):
+    rng, rows = np.random.default_rng(0), min(steps, 100_000)
     chunk = Chunk(
-        rng.standard_normal((rows, OBSERVATIONS), np.float32),
+        rng.standard_normal((rows, observations), np.float32),
         rng.uniform(-1, 1, (rows, ACTIONS)).astype(np.float32),
         rng.standard_normal(rows, np.float32),
         np.arange(rows) % 1000 == 999,
     )
-    store_folder(steps).mkdir()
-    write_store(store_folder(steps), "synthetic", [chunk] * (steps // rows))
+    folder.mkdir()
+    write_store(folder, "synthetic", [chunk] * (steps // rows))
 
 
 def settings(preset="paper", **changes):

@@ -54,6 +54,7 @@ def stages(rig):
         },
         "ops": timed("what each optimisation buys", "quick step") | ops.groups(rig),
         "acting": acting.groups(rig),
+        "cores": step.thread_groups(rig),
     }
 
 

@@ -6,22 +6,11 @@ python -m bench.report [--only TEXT] [--rounds N]
 import argparse
 import json
 
-from bench import memory
+from bench import memory, waits
 from bench.cases import GROUPS
-from bench.common import CPU, UnavailableError
+from bench.common import CPU
 from bench.figures import Figures, machine, table
-from bench.timing import alternate
-
-
-def measure_group(cases, rounds):
-    functions, rows = {}, {}
-    for name, build in cases.items():
-        try:
-            functions[name] = build()
-        except UnavailableError as reason:
-            rows[name] = {"skipped": str(reason)}
-    rows |= alternate(functions, rounds)
-    return {name: rows[name] for name in cases}
+from bench.timing import measure_group
 
 
 def main():
@@ -40,6 +29,7 @@ def main():
             print(f"\n{table(group, figures.groups[group])}", flush=True)
     if not args.only:
         figures.content["private_megabytes"] = memory.measure()
+        waits.measure(figures)
     figures.save()
     print(figures.verdict())
 

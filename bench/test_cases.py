@@ -2,13 +2,13 @@
 
 import pytest
 
-from bench.cases import GROUPS
+from bench.cases import GROUPS, INTERFACES, calls
 from bench.common import UnavailableError, wait
 from bench.timing import calls_per_round
 
 CASES = [
     pytest.param(f"{device}: {group}", build, id=f"{device}: {group}: {name}".replace("×", "x"))
-    for device, groups in GROUPS.items()
+    for device, groups in (*GROUPS.items(), ("cpu", INTERFACES | calls.LIGHT_GROUPS))
     for group, cases in groups.items()
     for name, build in cases.items()
 ]
@@ -26,5 +26,5 @@ def test_speed(benchmark, group, build):
         wait()
 
     benchmark.group = group
-    calls, seconds = calls_per_round(timed)
-    benchmark.pedantic(timed, rounds=5 if seconds < 1 else 1, iterations=calls)
+    count, seconds = calls_per_round(timed)
+    benchmark.pedantic(timed, rounds=3 if seconds < 1 else 1, iterations=count)

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from bench.common import wait
+from bench.common import UnavailableError, wait
 
 ROUND_SECONDS = 0.25
 SLOW_SECONDS = 5  # a group with a slower case gets three rounds
@@ -31,7 +31,7 @@ def calls_per_round(function):
 def alternate(functions, rounds):
     """The median, fastest and slowest round of each, in seconds a call; or else one call."""
     if not rounds:
-        return {name: _spread([seconds_per_call(x, 1)]) for name, x in functions.items()}
+        return {name: spread([seconds_per_call(x, 1)]) for name, x in functions.items()}
     warm = {name: calls_per_round(function) for name, function in functions.items()}
     if any(seconds > SLOW_SECONDS for _, seconds in warm.values()):
         rounds = min(rounds, 3)
@@ -39,8 +39,19 @@ def alternate(functions, rounds):
     for _ in range(rounds):
         for name, function in functions.items():
             times[name].append(seconds_per_call(function, warm[name][0]))
-    return {name: _spread(x) for name, x in times.items()}
+    return {name: spread(x) for name, x in times.items()}
 
 
-def _spread(times):
+def measure_group(cases, rounds):
+    functions, rows = {}, {}
+    for name, build in cases.items():
+        try:
+            functions[name] = build()
+        except UnavailableError as reason:
+            rows[name] = {"skipped": str(reason)}
+    rows |= alternate(functions, rounds)
+    return {name: rows[name] for name in cases}
+
+
+def spread(times):
     return {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}

@@ -10,14 +10,26 @@ from bench import peer
 from bench.common import CPU, UnavailableError, within
 from bench.plain import PlainTrainer
 from cdt_fast import _C
+from cdt_fast.engine import host
+from cdt_fast.method.variants import VARIANTS
 from cdt_fast.ops.cpu.matmul import has_bf16, libraries
 
 PAPER_GFLOP = 34.5  # the matrix products that a paper-size CDT step needs
 SQUARE = 1024
+# Far from the presets' shapes, at the quick preset's width.
+SHAPES = {
+    "context: 100": (CPU, {"context": 100, "batch_size": 8}),
+    "context: 500": (CPU, {"context": 500, "batch_size": 2}),
+    "heads: 4": (CPU, {"heads": 4}),
+    "heads: 16": (CPU, {"heads": 16}),
+    "observations: 376": (CPU._replace(observations=376), {}),
+    "observations: 2,000": (CPU._replace(observations=2_000), {}),
+}
 
 
-def plain(preset, rig):
-    return within(rig.runtime(), PlainTrainer(rig.data(), rig.settings(preset), rig.device).step)
+def plain(preset, rig, **changes):
+    trainer = PlainTrainer(rig.data(), rig.settings(preset, **changes), rig.device)
+    return within(rig.runtime(), trainer.step)
 
 
 def compiled(rig):
@@ -55,6 +67,12 @@ def bf16():
     if not has_bf16():
         raise UnavailableError("needs a processor with AVX512-BF16 or AMX")
     return ours("paper", CPU, precision="bf16")
+
+
+def on_threads(preset, rig, count):
+    with host.own_modes(count):  # the work is shared out when the step is built
+        step = ours(preset, rig._replace(device=CPU.device), "cpu")
+    return host.own_modes(count)(step)
 
 
 def matrix_rate(library):
@@ -104,6 +122,28 @@ CPU_GROUPS = {
         "default": partial(ours, "paper", CPU, variant="dt"),
     },
 }
+VARIANT_GROUPS = {
+    f"a `{preset}` step, by variant": {x: partial(ours, preset, CPU, variant=x) for x in VARIANTS}
+    for preset in ("quick", "paper")
+}
+SHAPE_GROUPS = {
+    f"a `quick` step, by {label}": {
+        "plain eager": partial(plain, "quick", rig, **changes),
+        "default": partial(ours, "quick", rig, **changes),
+    }
+    for label, (rig, changes) in SHAPES.items()
+}
+
+
+def thread_groups(rig):
+    cores = len(os.sched_getaffinity(0))
+    counts = sorted({*(2**i for i in range(cores.bit_length())), cores})
+    return {
+        f"{preset} step on the CPU": {
+            f"{count} thread(s)": partial(on_threads, preset, rig, count) for count in counts
+        }
+        for preset in ("paper", "quick")
+    }
 
 
 def gpu_groups(rig):
