@@ -1,7 +1,7 @@
 """Holds the verdict against the truth, for policies of all qualities. See docs/verdict.md.
 
-    python -m bench.verdict                       # process, tank and pendulum
-    python -m bench.verdict hopper halfcheetah walker2d
+    python -m bench.verdict [process tank pendulum]
+    python -m bench.verdict builtin   # what it says of a clone, on each built-in set
 
 Each policy is trained without the log's held-out steps, judged on those, and played in the task.
 """
@@ -15,9 +15,11 @@ import gymnasium
 import numpy as np
 
 from cdt_fast import TrainConfig, Trainer, evaluate, load_dataset
+from cdt_fast.data.builtin import SETS
 from cdt_fast.data.holdout import default_share, hold_out, stretch_steps
 from cdt_fast.data.stretches import cut, even_cuts
 from cdt_fast.envs.process import Process
+from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.evaluation.verdict import verdict
 from examples import plant_export
 
@@ -25,8 +27,8 @@ SMALL = {"width": 32, "layers": 1, "context": 5, "batch_size": 32, "learning_rat
 # A name, the variant, the quantiles of the episodes' rewards that it trains on, the rewards' sign,
 # its size, and the steps at which a policy is taken.
 RUNS = [
-    ("cdt-v", "cdt-v", (0, 1), 1, {}, (10, 30, 100, 300, 2_000)),
-    ("small cdt-v", "cdt-v", (0, 1), 1, SMALL, (10, 20, 40, 80, 160, 600)),
+    ("cdt-v", "cdt-v", (0, 1), 1, {}, (30, 2_000)),
+    ("small cdt-v", "cdt-v", (0, 1), 1, SMALL, (5, 10, 20, 40, 80, 160, 600)),
     ("cdt-v, negated", "cdt-v", (0, 1), -1, SMALL, (40, 600)),
     ("cdt", "cdt", (0, 1), 1, SMALL, (100, 250, 600)),
     ("cdt, negated", "cdt", (0, 1), -1, SMALL, (600,)),
@@ -35,9 +37,7 @@ RUNS = [
     ("bc, best quarter", "bc", (0.75, 1), 1, SMALL, (50, 200, 600)),
     ("bc, worst quarter", "bc", (0, 0.25), 1, SMALL, (600,)),
 ]
-MUJOCO_RUNS = [(*RUNS[i][:5], (600,)) for i in (1, 2, 6, 7)]
-MUJOCO = "hopper", "halfcheetah", "walker2d"
-TRUE_EPISODES, TRUE_STEPS, PIECE_STEPS = 80, 1_000, 200
+TRUE_EPISODES, TRUE_STEPS, PIECE_STEPS = 60, 1_000, 200
 
 
 def second_half(name):
@@ -62,9 +62,6 @@ def tank(seed):
 
 def task(name, seed):
     """The log, its simulator, and the steps by which a return there is divided."""
-    if name in MUJOCO:
-        log = load_dataset("builtin:medium-replay", name)
-        return log, name, np.diff(log.episode_starts).mean()
     if name == "pendulum":
         return second_half(name), "Pendulum-v1", 200
     log, kind = (tank(seed), plant_export.Tank) if name == "tank" else (second_half(name), Process)
@@ -86,8 +83,8 @@ def training_log(split, quantiles, sign):
     ]
 
 
-def policies(split, runs, seed):
-    for i, (name, variant, quantiles, sign, size, taken) in enumerate(runs):
+def policies(split, seed):
+    for i, (name, variant, quantiles, sign, size, taken) in enumerate(RUNS):
         data = training_log(split, quantiles, sign)
         flags = {"variant": variant, "steps": taken[-1], "seed": 100 * seed + i, "holdout": 0}
         trainer = Trainer(TrainConfig(dataset=data, preset="quick", **flags, **size))
@@ -101,11 +98,21 @@ def measure(name, seed):
     log, env, steps = task(name, seed)
     share = default_share(log)
     split = hold_out(log, share, stretch_steps(log, share))
-    runs, episodes = (MUJOCO_RUNS, 10) if name in MUJOCO else (RUNS, TRUE_EPISODES)
-    for label, policy in policies(split, runs, seed):
-        scores = evaluate(policy, env, episodes * (3 if name == "pendulum" else 1), seed)
+    for label, policy in policies(split, seed):
+        scores = evaluate(policy, env, TRUE_EPISODES * (3 if name == "pendulum" else 1), seed)
         row = {"task": name, "policy": label, "true": scores["return_mean"] / steps}
         yield row | verdict(policy, log, split)
+
+
+def survey():
+    sets = [(quality, env) for quality in SETS for env in PAPER_TASKS]
+    for name, env in (*sets, ("maze", None), ("dosing", None)):
+        flags = {"variant": "bc", "steps": 100, "eval_episodes": 0, "holdout": 0.1}
+        trainer = Trainer(TrainConfig(dataset=f"builtin:{name}", env=env, **flags, **SMALL))
+        for _ in range(100):
+            trainer.step()
+        facts = verdict(trainer.policy(), trainer.plan.log, trainer.plan.data)
+        print(name, env or "", facts["verdict"], facts["verdict_reason"], flush=True)
 
 
 def summary(rows):
@@ -129,9 +136,12 @@ def summary(rows):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tasks", nargs="*", default=["process", "tank", "pendulum"])
-    parser.add_argument("--seed", type=int, default=1, help="0 was used to choose the settings")
+    parser.add_argument("--seed", type=int, default=3, help="0 to 2 chose the settings")
     args = parser.parse_args()
     for name in args.tasks:
+        if name == "builtin":
+            survey()
+            continue
         rows = []
         for row in measure(name, args.seed):
             rows.append(row)

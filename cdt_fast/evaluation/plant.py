@@ -6,12 +6,12 @@ import numpy as np
 
 from cdt_fast.data.store import Dataset
 from cdt_fast.evaluation import regression
+from cdt_fast.evaluation.laws import Laws
 from cdt_fast.evaluation.regression import GROUPS, Features, chance, quadratic
 
 MOST_PAST_STEPS, MOST_PAST_NUMBERS = 12, 100
 LONGEST_BLOCK = 250  # neighbouring rows are alike, so they are fitted and tested in blocks
 STRANGE_RIDGE, USUAL_SHARE = 1e-4, 0.99
-LAW_TOLERANCE = 1e-4
 NEAR_AN_END = 10
 NEIGHBOURS = 2_000
 
@@ -41,17 +41,10 @@ class Plant:
     def __init__(self, data: Dataset, sample: Sample) -> None:
         rows, count, names = sample.rows, len(sample.rows), ("observations", "actions")
         self._width = width = data.observations.shape[1]
-        mean, spread, low, high = (
-            np.concatenate([get(name) for name in names], dtype=float)
-            for get in (
-                lambda name: data.statistic(name, "mean"),
-                data.spread,
-                lambda name: data.statistic(name, "min"),
-                lambda name: data.statistic(name, "max"),
-            )
-        )
+        mean = np.concatenate([data.statistic(name, "mean") for name in names], dtype=float)
+        spread = np.concatenate([data.spread(name) for name in names], dtype=float)
         self._mean, self._scale = mean, np.where(spread > 0, spread, np.maximum(np.abs(mean), 1))
-        self._range = low[:width], high[:width]
+        self._range = [data.statistic("observations", x) for x in ("min", "max")]
         self.readings = data.observations[rows].astype(float)
         self.rewards = data.rewards[rows].astype(float)
         self.best_reward = data.statistic("rewards", "max").item()
@@ -62,6 +55,7 @@ class Plant:
         firsts = data.episode_starts[np.searchsorted(data.episode_starts, rows, "right") - 1]
         earlier = np.maximum(rows[:, None] - lags, firsts[:, None])
         self.pasts = self._scaled(data.observations[earlier], data.actions[earlier])
+        self.pasts[lags > (rows - firsts)[:, None], width:] = 0  # or they would be the first's own
         self._features = Features(len(mean), self.pasts[0].size)
         x = self._read(now, self.pasts)
         groups = np.arange(count) // min(count // (4 * GROUPS), LONGEST_BLOCK) % GROUPS
@@ -94,7 +88,7 @@ class Plant:
         gram = x.T @ x / count + STRANGE_RIDGE * np.eye(x.shape[1])
         self._whitening = np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
         self._usual = np.quantile(self._distance(x), USUAL_SHARE)
-        self._laws = _Laws(now[:, :width])
+        self._laws = Laws(now[:, :width])
 
     def step(
         self,
@@ -162,46 +156,8 @@ def _misfit(
         return np.zeros(changes.shape[1])
     a, b = (inputs[rows].astype(np.float32) for rows in (asked, others))
     nearest = others[(a @ b.T - np.square(b).sum(1) / 2).argmax(1)]
+    misses = misses / (changes.std(0) + 1e-6)
     products = misses[asked] * misses[nearest]
-    sure = products.mean(0) - 3 * products.std(0) / len(asked) ** 0.5
-    return sure / (changes.var(0) + 1e-12)
-
-
-class _Laws:
-    """Quadratic identities that all logged readings keep, such as cos² + sin² = 1.
-
-    The log says nothing of readings that break one, so small errors there would grow unchecked.
-    """
-
-    def __init__(self, readings: np.ndarray) -> None:
-        # Whitened, or the square of a small but telling difference would pass for an identity.
-        self._mean = readings.mean(0)
-        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(readings.T)))
-        moves = variances > 1e-10
-        self._into, self._back = (axes[:, moves] * variances[moves] ** x for x in (-0.5, 0.5))
-        size = 1 + min(moves.sum(), regression.MOST_INPUTS_MULTIPLIED)
-        self._into, self._back = self._into[:, 1 - size :], self._back[:, 1 - size :]
-
-        z, (left, right) = self._whitened(readings), np.triu_indices(size)
-        products = z[:, left] * z[:, right]
-        sizes, laws = np.linalg.eigh(products.T @ products / len(z))
-        laws = laws[:, sizes < LAW_TOLERANCE]
-        self._slack = np.abs(products @ laws).max(0)
-        forms = np.zeros((laws.shape[1], size, size))
-        forms[:, left, right] = laws.T
-        self._forms = forms + forms.transpose(0, 2, 1)
-
-    def _whitened(self, readings: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(readings)), (readings - self._mean) @ self._into])
-
-    def kept(self, readings: np.ndarray) -> np.ndarray:
-        """A damped Newton step back to them, for readings that are further off than any logged."""
-        if not len(self._forms):
-            return readings
-        z = self._whitened(readings)
-        slopes = np.einsum("lij,nj->nli", self._forms, z)
-        misses = slopes @ z[..., None] / 2
-        misses -= misses.clip(-self._slack[:, None], self._slack[:, None])
-        slopes = slopes[..., 1:].transpose(0, 2, 1)
-        normal = slopes @ slopes.transpose(0, 2, 1) + 1e-2 * np.eye(slopes.shape[1])
-        return readings - np.linalg.solve(normal, slopes @ misses)[..., 0] @ self._back.T
+    sure = (products.mean(0) - 3 * products.std(0) / len(asked) ** 0.5).clip(0)
+    # A reading that is nearly all chance counts for little: luck alone could put it over the limit.
+    return sure * (1 - misses.var(0) + sure)

@@ -13,7 +13,7 @@ from cdt_fast.evaluation.plant import Plant, Sample
 from cdt_fast.evaluation.regression import FITS
 
 MOST_STEPS, MOST_PLAYS = 20_000, 1_000
-FEWEST_LONG_PLAYS, FEWEST_ENDS = 8, 10
+FEWEST_APART, FEWEST_ENDS = 8, 10
 SHARE_FOR_HALVES, FEWEST_FOR_HALVES = 0.12, 3  # of the plays
 
 
@@ -21,6 +21,7 @@ class Plays(NamedTuple):
     firsts: np.ndarray  # places in the sample
     logged_steps: np.ndarray
     steps: np.ndarray  # where the log truly ended, the policy may go on
+    apart: int  # how many would fit in their rows without sharing any
 
 
 class Replay(NamedTuple):
@@ -51,7 +52,7 @@ def sample_of(log: Dataset, part: Dataset) -> Sample:
     starts = np.append(0, np.cumsum(lengths[chosen]))
     rows = np.repeat(part.episode_starts[chosen] - starts[:-1], lengths[chosen])
     ends = np.zeros(len(rows), bool)
-    if not is_long(log) and (ended := ends_early(log)[chosen]).sum() >= FEWEST_ENDS:
+    if not is_long(log) and FEWEST_ENDS <= (ended := ends_early(log)[chosen]).sum() < len(rows):
         ends[starts[1:] - 1] = ended
     return Sample(rows + np.arange(len(rows)), starts, ends)
 
@@ -59,15 +60,17 @@ def sample_of(log: Dataset, part: Dataset) -> Sample:
 def plays_of(log: Dataset, sample: Sample) -> Plays:
     if is_long(log):
         # A slow drift shows only in a long play, so one goes on through the next run's weather.
-        count = max(len(sample.rows) // LONG_EPISODE, FEWEST_LONG_PLAYS)
-        steps = np.full(count, min(len(sample.rows) // count, LONG_EPISODE))
-        return Plays(np.cumsum(steps) - steps, steps, steps)
+        # Plays overlap, since a policy may run away from only a few of the starts.
+        length = min(len(sample.rows) // FEWEST_APART, LONG_EPISODE)
+        steps = np.full(count := MOST_STEPS // length, length)
+        firsts = np.arange(count) * len(sample.rows) // count
+        return Plays(firsts, steps, steps, min(count, len(sample.rows) // length))
     lengths = np.diff(sample.starts)
     steps = np.where(sample.ends[sample.starts[1:] - 1], np.diff(log.episode_starts).max(), lengths)
     # All are stepped until the longest is over.
     count = min(2 * MOST_STEPS // steps.max(), MOST_PLAYS)
     chosen = np.sort(spread_order(len(steps))[:count])
-    return Plays(sample.starts[chosen], lengths[chosen], steps[chosen])
+    return Plays(sample.starts[chosen], lengths[chosen], steps[chosen], len(chosen))
 
 
 def replay(policy: Policy, plant: Plant, plays: Plays, check: Callable[[], None]) -> Replay:
@@ -92,7 +95,7 @@ def replay(policy: Policy, plant: Plant, plays: Plays, check: Callable[[], None]
         alive *= 1 - outcome.end_chances
         readings, past = outcome.readings, outcome.past
 
-    totals = np.append(0, np.cumsum(plant.rewards))
+    totals = np.append(0, np.cumsum(np.tile(plant.rewards, 2)))
     excess = returns[count:].reshape(FITS - 1, -1) - returns[again]
     return Replay(
         returns[:count],

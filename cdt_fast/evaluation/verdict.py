@@ -24,7 +24,7 @@ WORDS = {
     "worse": "worse than the log",
     "unclear": "it cannot be told apart from the log",
 }
-_ON_ALL = "`cdt-fast evaluate RUN --dataset LOGS` uses all the steps of any log."
+_ON_ALL = "`cdt-fast evaluate RUN --dataset LOGS` draws on all of a log."
 _CUTS = "If they were only cut off, give --true-ends none."
 
 
@@ -53,7 +53,12 @@ def verdict(
         "logged_best_reward_mean": _best_mean(log),
     }
     try:
-        return facts | _estimate(policy, log, split, check)
+        sample = _checked_sample(log, split)
+        from threadpoolctl import threadpool_limits  # the engine itself runs without it
+
+        # NumPy's threads would spin while the policy's work, and the other way round.
+        with threadpool_limits(1, "blas"):
+            return facts | _estimate(policy, log, sample, split is not None, check)
     except _UnsupportedError as error:
         return facts | {"verdict_reason": str(error)}
 
@@ -78,12 +83,8 @@ def describe_verdict(facts: dict[str, Any]) -> str:
 
 
 def _estimate(
-    policy: Policy, log: Dataset, split: Dataset | None, check: Callable[[], None]
+    policy: Policy, log: Dataset, sample: Sample, held_out: bool, check: Callable[[], None]
 ) -> dict[str, Any]:
-    if split is not None and not split.held_out:
-        raise _UnsupportedError(f"Nothing was held out of training. {_ON_ALL}")
-    sample = replay.sample_of(log, split or log)
-    _check_sample(log, sample, held_out=split is not None)
     plant, plays = Plant(log, sample), replay.plays_of(log, sample)
     _check_model(log, plant)
     try:
@@ -94,9 +95,9 @@ def _estimate(
         raise _UnsupportedError(f"The policy cannot be played on this log: {error}") from error
 
     mean = _logged_mean(log)
-    gain, reach, margin = _gain(played, plays.logged_steps, mean, len(log.rewards))
+    gain, reach, margin = _gain(played, plays, mean, len(log.rewards))
     word = "unclear" if abs(gain) <= margin else "better" if gain > 0 else "worse"
-    steps = f"{len(sample.rows):,} {'logged' if split is None else 'held-out'} steps"
+    steps = f"{len(sample.rows):,} {'held-out' if held_out else 'logged'} steps"
     said = [
         f"That is from {len(plays.steps):,} plays of up to {plays.steps.max():,} steps, in a model "
         f"of the plant that is fitted to {steps}."
@@ -115,7 +116,7 @@ def _estimate(
         said.append("Episodes can end early, so a return is divided by the log's mean length.")
     elif count := replay.ends_early(log).sum():
         said.append(f"It does not foresee true ends, of which the log has {count:,}.")
-    ceiling = np.inf if sample.ends.any() else max(plant.best_reward, mean + gain)
+    ceiling = np.inf if sample.ends.any() else max(plant.best_reward + 0.0, mean + gain)  # not −0
     return {
         "verdict": word,
         "estimated_reward_mean": mean + gain,
@@ -124,7 +125,10 @@ def _estimate(
     }
 
 
-def _check_sample(log: Dataset, sample: Sample, held_out: bool) -> None:
+def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
+    if split is not None and not split.held_out:
+        raise _UnsupportedError(f"Nothing was held out of training. {_ON_ALL}")
+    sample, held_out = replay.sample_of(log, split or log), split is not None
     steps, episodes, is_long = len(sample.rows), len(sample.starts) - 1, replay.is_long(log)
     if steps < FEWEST_STEPS or (episodes < FEWEST_EPISODES and not is_long):
         found = f"{steps:,} step(s)" + ("" if is_long else f" in {episodes:,} episode(s)")
@@ -140,13 +144,14 @@ def _check_sample(log: Dataset, sample: Sample, held_out: bool) -> None:
             f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
         )
     if sample.ends.any():
-        return
+        return sample
     if not is_long and replay.ends_early(log).mean() > MOST_ENDS_IGNORED:
         raise _UnsupportedError(
             f"Episodes end early, and it takes {replay.FEWEST_ENDS} such ends to learn why. {_CUTS}"
         )
     if not np.ptp(log.rewards[sample.rows]):
         raise _UnsupportedError("The rewards are all equal, so they show no effect of any action.")
+    return sample
 
 
 def _check_model(log: Dataset, plant: Plant) -> None:
@@ -168,7 +173,7 @@ def _check_model(log: Dataset, plant: Plant) -> None:
             f"The readings and actions explain only {max(plant.reward_explained, 0):.0%} of the "
             "rewards' variance. The rest is chance, or hangs on something that the log lacks."
         )
-    if plant.misfit.clip(0).sum() > MOST_MISFIT:
+    if plant.misfit.sum() > MOST_MISFIT:
         raise _UnsupportedError(
             f"The plant is too intricate for the model, which keeps mistaking how "
             f"{readings[plant.misfit.argmax()]} moves."
@@ -176,20 +181,20 @@ def _check_model(log: Dataset, plant: Plant) -> None:
 
 
 def _gain(
-    played: replay.Replay, steps: np.ndarray, logged_mean: float, all_steps: int
+    played: replay.Replay, plays: replay.Plays, logged_mean: float, all_steps: int
 ) -> tuple[float, float, float]:
     """What the policy earns beyond the log for a step, and two half-widths of 95% intervals.
 
     The first is for the policy's mean. The second also serves the comparison with the log's.
     """
-    count, returns = len(steps), (played.returns, played.logged_returns)
+    count, steps, returns = plays.apart, plays.logged_steps, (played.returns, played.logged_returns)
     gains, luck = ((x - logged_mean * steps) / steps.mean() for x in returns)
     # Where the log fared worse than it usually does, the policy probably did too.
     slope = 0.0
-    if fits_slope := count >= replay.FEWEST_LONG_PLAYS and luck.var() > 0:
+    if fits_slope := count >= replay.FEWEST_APART and luck.var() > 0:
         slope = np.clip(np.cov(gains, luck)[0, 1] / luck.var(ddof=1), 0, 1)
     gains, freedom = gains - slope * luck, count - 1 - fits_slope
-    of_log = luck.var(ddof=1) / count * steps.sum() / all_steps
+    of_log = luck.var() / (count - 1) * count * steps.mean() / all_steps
     of_plays = gains.var() / freedom + np.array([slope, max(slope, 1 - slope)]) ** 2 * of_log
     of_model = np.square(played.doubts).mean()
     squares = _student(freedom) ** 2 * of_plays + _student(len(played.doubts)) ** 2 * of_model
