@@ -13,7 +13,8 @@ from cdt_fast.ops.cpu.matmul import default_library, libraries
 from cdt_fast.ops.interface import Batch
 from cdt_fast.training.trainer import Trainer
 
-VARIANTS = ["cdt", "dt-cr", "dt-r", "dt", "bc"]
+ORACLE_VARIANTS = ["cdt", "dt-cr", "dt-r", "dt", "bc"]
+VARIANTS = [*ORACLE_VARIANTS, "cdt-v"]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAST_BACKENDS = [
     pytest.param("triton-layers", marks=pytest.mark.triton),

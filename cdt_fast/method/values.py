@@ -9,7 +9,7 @@ from cdt_fast.data.store import Dataset
 DISCOUNT, TRACE, OPTIMISM = 0.99, 0.9, 0.5
 FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
-MOST_TICKETS = 2**16
+STEEPEST, MOST_TICKETS = 8.0, 2**16
 BOLDNESS, SPREAD, LONGEST_STEP = 1.5, 3.0, 2.0
 
 
@@ -56,9 +56,9 @@ def favoured(data: Dataset, start_values: np.ndarray) -> Dataset:
     # Capped, so that a few lucky episodes do not take all.
     top = merits[order[np.searchsorted(np.cumsum(lengths[order]), 0.97 * steps)]]
     lacks = np.maximum(top - merits, 0)
-    lacks /= max(lacks @ lengths / steps, 1e-6 * np.abs(returns).max(), 1e-300)
+    lacks /= max(lacks @ lengths / steps, 1e-4 * np.abs(returns).max(), 1e-300)
 
-    wanted, low, high = min(steps / 2, max(KEPT_SHARE * steps, KEPT_STEPS)), 0.0, 100.0
+    wanted, low, high = min(steps / 2, max(KEPT_SHARE * steps, KEPT_STEPS)), 0.0, STEEPEST
     for _ in range(20):
         weights = np.exp(-(steepness := (low + high) / 2) * lacks)
         is_enough = (weights @ lengths) ** 2 > wanted * (weights**2 @ lengths)

@@ -16,6 +16,7 @@ from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine.regression import ROWS, Regression, answers
 from cdt_fast.engine.runtime import Runtime
+from cdt_fast.engine.selfcheck import check_regression
 from cdt_fast.method import values
 from cdt_fast.method.critic import PREFIX, Critic, blank_critic
 from cdt_fast.ops import stream
@@ -34,6 +35,9 @@ def critic_for(plan: Plan, resumed: Path | None, reporter: Reporter) -> Critic:
     if resumed is not None:
         like = {name: x.to(runtime.device) for name, x in blank_critic(plan.size).items()}
         return Critic(checkpoint.load_part(resumed, PREFIX, like, plan.recipe()), runtime.ops)
+    if runtime.graphed:
+        check_regression(runtime, plan.size.observation_dim + plan.size.action_dim, 0)
+        check_regression(runtime, plan.size.observation_dim, plan.size.action_dim)
     valuation = Valuation(plan.data, plan.units.scaling, settings.seed, runtime, reporter)
     # By the steps before any extension, so that an extended run can be made again in one go.
     return Critic(valuation.fitted(min((*settings.restarts, settings.steps))), runtime.ops)

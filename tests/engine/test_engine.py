@@ -14,6 +14,7 @@ from cdt_fast.config import Settings
 from cdt_fast.data.sampler import empty_batch
 from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
+from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime
 from cdt_fast.ops.fused import FusedOps, LayerOps
 from tests.helpers import TRITON_DEVICE, VARIANTS, architecture, assert_same_tensors, tiny_trainer
@@ -79,6 +80,22 @@ def traced_steps(logs, monkeypatch):
 def test_a_step_reads_nothing_back_and_no_python_number_changes(variant, ops, traced_steps):
     first, second, third = traced_steps(variant, 3, ops=ops)
     assert first == second == third
+
+
+@pytest.mark.parametrize("actions", [0, 6])
+def test_nor_does_a_step_of_a_critics_fit(actions):
+    from cdt_fast.ops.triton import TritonKernels
+
+    meta, traces = torch.device("meta"), [Launches(), Launches()]
+    kernels = TritonKernels(meta, "tf32", GPU_SHARDS)
+    runtime = Runtime(meta, "triton", "tf32", LayerOps(kernels))
+    regression = Regression(17, actions, 10, torch.Generator(), runtime)
+    for trace in traces:
+        kernels.launch = lambda kernel, *args, to=trace, **options: to.note(kernel, (args, options))
+        with trace:
+            regression.step()
+    assert traces[0].log == traces[1].log
+    assert 20 < len(traces[0].log) < 30
 
 
 def test_that_trace_would_catch_a_read_by_the_host(traced_steps):

@@ -10,11 +10,18 @@ from cdt_fast.acting import check
 from cdt_fast.acting.actor import Actor
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import triton_runtime
-from cdt_fast.engine.selfcheck import TOLERANCE, self_check
+from cdt_fast.engine.selfcheck import TOLERANCE, check_regression, self_check
 from cdt_fast.errors import TrainingError
 from cdt_fast.method import losses
 from cdt_fast.ops.cpu.kernels import CpuKernels
-from tests.helpers import TRITON_DEVICE, VARIANTS, assert_same_tensors, tiny_trainer
+from tests.helpers import (
+    FAST_BACKENDS,
+    TRITON_DEVICE,
+    VARIANTS,
+    assert_same_tensors,
+    runtime_for,
+    tiny_trainer,
+)
 
 
 def triton_engine(logs, kernels, **changes):
@@ -24,9 +31,22 @@ def triton_engine(logs, kernels, **changes):
         return Engine(cpu.data, cpu.scaling, cpu.learner.size, cpu.learner.settings, runtime)
 
 
+@pytest.mark.parametrize("backend", FAST_BACKENDS[1:])
+@pytest.mark.parametrize(("inputs", "actions"), [(23, 0), (1, 3)])
+def test_a_critics_fit_matches_the_reference(backend, inputs, actions, monkeypatch):
+    check_regression(runtime_for(backend, monkeypatch), inputs, actions)
+
+
+def test_a_wrong_kernel_in_a_critics_fit_is_caught(monkeypatch):
+    right = CpuKernels.relu_backward
+    monkeypatch.setattr(CpuKernels, "relu_backward", lambda k, x, *rest: right(k, x + 1, *rest))
+    with pytest.raises(TrainingError, match="the critic's fit"):
+        check_regression(runtime_for("cpu", monkeypatch), 5, 0)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_right_step_passes_and_is_left_untrained(variant, logs):
-    engine = tiny_trainer(logs, variant=variant, dropout=0.1).engine
+    engine = tiny_trainer(logs, variant=variant, dropout=0.1, steps=5).engine
     before = engine.snapshot()
     self_check(engine)
     assert engine.steps_done == 0

@@ -29,7 +29,7 @@ class Watched:
 def hopper_policy(tmp_path):
     def make(variant="cdt"):
         logs = write_hdf5(tmp_path / "hopper.hdf5", episodes([40, 40], 11, 3))
-        trainer = tiny_trainer(logs, env="hopper", variant=variant)
+        trainer = tiny_trainer(logs, env="hopper", variant=variant, steps=5)
         shake(trainer.engine.learner)
         for part in ("weight", "bias"):  # gentle, so that it falls at a time that its start decides
             trainer.engine.learner.weights()[f"policy.head.{part}"].mul_(0.01)

@@ -11,7 +11,7 @@ from cdt_fast.ops import reference
 from tests.helpers import (
     BACKENDS,
     FAST_BACKENDS,
-    VARIANTS,
+    ORACLE_VARIANTS,
     architecture,
     assert_same_tensors,
     backend_flags,
@@ -44,7 +44,7 @@ def small_learner(runtime, **changes):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ORACLE_VARIANTS)
 def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
     """`Engine.step` runs `device_step`: directly on a CPU, as the captured graph on a GPU."""
     flags = backend_flags(backend, monkeypatch) | shape_for(backend)

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from cdt_fast.acting.actor import Actor
 from cdt_fast.config import Settings
+from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.networks import LAST_STEP
@@ -102,6 +103,9 @@ def main(capability, precision, changes="{}"):
     batch = random_batch(size, settings.batch_size)
     learner.step(batch)
     Actor(size, learner.variant.networks, learner.weights(), runtime).answer(batch, LAST_STEP)
+    if learner.variant.valued:
+        for inputs, actions in ((sum(dims), 0), dims):
+            Regression(inputs, actions, 1, torch.Generator(), runtime).step()
     print(json.dumps([resources(binary) for binary in compiled.values()]))
 
 

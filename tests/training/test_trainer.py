@@ -64,7 +64,7 @@ def test_a_run_leaves_its_whole_folder(variant, logs, tmp_path):
     summary = tiny_trainer(logs, steps=30, variant=variant, out=run).fit()
     assert {path.name for path in run.glob("[!.]*")} == {
         *("config.json", "metrics.jsonl", "summary.json", "curves.png", "tensorboard"),
-        *(() if variant in ("dt", "bc") else ("heldout.png",)),
+        *(() if variant in ("dt", "bc", "cdt-v") else ("heldout.png",)),
         *("policy.safetensors", "checkpoint.safetensors"),
     }
     assert [row["step"] for row in rows(run)] == [20, 30]

@@ -1,0 +1,110 @@
+"""cdt-v as a whole: what its critic learns, and that its runs repeat and resume."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from cdt_fast import Policy, TrainConfig, Trainer, evaluate
+from cdt_fast.engine.regression import answers
+from cdt_fast.errors import InputError
+from cdt_fast.training.valuation import Valuation
+from tests.helpers import assert_same_tensors, episodes, tiny_trainer
+from tests.training.test_trainer import interrupted
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+FLAGS = {"variant": "cdt-v", "steps": 6, "checkpoint_every": 2}
+
+
+def cliff(reward, flag):
+    """Random pushes, of which one above 0.6 ends the episode, in the way that `flag` names."""
+    rng = np.random.default_rng(0)
+    actions = rng.uniform(-1, 1, (4_000, 1))
+    ends = {"terminals": np.zeros(4_000, bool), "timeouts": np.zeros(4_000, bool)}
+    ends[flag] = actions[:, 0] > 0.6
+    rewards = reward + 0.2 * actions[:, 0]
+    arrays = {"observations": rng.standard_normal((4_000, 2)), "actions": actions}
+    return arrays | ends | {"rewards": rewards}
+
+
+@pytest.mark.parametrize(
+    ("reward", "flag", "way"), [(1, "terminals", -1), (1, "timeouts", 1), (-1, "terminals", 1)]
+)
+def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, flag, way):
+    flags = {"steps": 50, "batch_size": 16, "learning_rate": 0.01, "one_step_episodes": True}
+    trainer = tiny_trainer(cliff(reward, flag), variant="cdt-v", holdout=0, **flags)
+    critic = trainer.engine.learner.critic
+    inputs = np.array([[0, 0, 0.3], [0, 0, 0.9]], np.float32)
+    short, past = answers(critic.network("advantage"), inputs)[:, 0]
+    assert way * (past - short) > 0.3
+    for _ in range(50):
+        trainer.step()
+    assert way * trainer.policy().act(np.zeros(2))[0] > 0.3  # the log's mean is 0
+
+
+def test_it_learns_to_swing_up_from_random_torques():
+    sizes = {"context": 1, "width": 32, "layers": 1, "batch_size": 128, "learning_rate": 0.01}
+    config = TrainConfig(
+        dataset="builtin:pendulum", dataset_steps=20_000, variant="cdt-v", steps=400, **sizes
+    )
+    trainer = Trainer(config)
+    for _ in range(400):
+        trainer.step()
+    assert evaluate(trainer.policy(), episodes=10)["return_mean"] > -500  # the log earns -1,200
+
+
+def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
+    trainer = tiny_trainer(episodes([20] * 10), **FLAGS, holdout=0.3)
+    data, plan = trainer.plan.data, trainer.plan
+    held = np.isin(np.arange(200) // 20, data.held_out)
+    assert held.any()
+    for name in ("observations", "actions", "rewards"):
+        vars(data)[name] = np.array(getattr(data, name))
+        getattr(data, name)[held] = np.nan
+    tensors = Valuation(data, plan.units.scaling, 0, plan.runtime, trainer.reporter).fitted(6)
+    assert_same_tensors(tensors, trainer.engine.learner.critic.tensors)
+    assert trainer.engine.data.held_out == data.held_out
+
+
+def test_a_run_repeats_and_resumes_with_its_own_critic(logs, tmp_path, monkeypatch):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    tiny_trainer(logs, **FLAGS, out=whole).fit()
+    again = Trainer(TrainConfig.from_file(whole / "config.json", out=tmp_path / "again"))
+    again.fit()
+    interrupted(logs, 3, **FLAGS, out=run)
+    monkeypatch.setattr(Valuation, "fitted", None)
+    with pytest.raises(InputError, match="other episodes truly ended"):
+        tiny_trainer(logs, **FLAGS, out=run, resume=True, true_ends="none")
+    tiny_trainer(logs, **FLAGS, out=run, resume=True).fit()
+    for other in (run, again.out):
+        assert_same_tensors(*(load_file(x / "checkpoint.safetensors") for x in (whole, other)))
+    policy = Policy.load(run)
+    assert (policy.lap_steps, policy.target_return, policy.needs_rewards) == (None, None, False)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rewards": np.zeros(40)},
+        {"rewards": np.ones(40)},
+        {"rewards": np.linspace(-1e25, 1e25, 40)},
+        {"rewards": np.linspace(0, 1e-25, 40)},
+        {"actions": np.full((40, 3), 0.25)},
+        {"observations": np.ones((40, 5))},
+        {"terminals": np.ones(40, bool)},
+        {"terminals": np.zeros(40, bool), "timeouts": np.ones(40, bool)},
+        {"terminals": np.arange(40) == 39},
+    ],
+)
+def test_a_log_with_nothing_to_learn_gives_a_finite_policy(changes):
+    trainer = tiny_trainer(episodes([9, 31]) | changes, **FLAGS, one_step_episodes=True)
+    trainer.step()
+    assert all(torch.isfinite(x).all() for x in trainer.engine.snapshot().values())
+
+
+def test_the_unit_of_the_reward_changes_nothing():
+    arrays, fitted = episodes([9, 31, 20]), []
+    for unit in (1, 2.0**-40, 2.0**40):
+        trainer = tiny_trainer(arrays | {"rewards": arrays["rewards"] * unit}, **FLAGS)
+        fitted.append(trainer.engine.learner.critic.tensors["advantage.head.weight"])
+    torch.testing.assert_close(fitted[1:], fitted[:1] * 2)
