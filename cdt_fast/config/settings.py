@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from cdt_fast.config.limits import check_indexable
 from cdt_fast.config.run import Method, TrainConfig
@@ -74,9 +74,9 @@ PRESETS = {
 }
 
 
-def resolve_settings(config: TrainConfig, preset: str) -> Settings:
-    """The preset, overridden by what the user set."""
-    given = {
+def resolve_settings(config: TrainConfig, preset: str, /, **changes: Any) -> Settings:
+    """The preset, overridden by a variant's `changes` to it, and those by what the user set."""
+    given = changes | {
         field.name: value
         for field in dataclasses.fields(Settings)
         if (value := getattr(config, field.name)) is not None

@@ -2,7 +2,7 @@
 
 import re
 
-from cdt_fast.config import VARIANT_NAME
+from cdt_fast.config import PRESETS, VARIANT_NAME, TrainConfig
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import Network, Variant, acting_networks
 from cdt_fast.method.modules import RESERVED
@@ -31,6 +31,10 @@ def _check(variant: Variant) -> None:
         if not isinstance(network, Network) or not role.isidentifier() or role in RESERVED:
             raise ValueError(f"{role!r} must be a plain name, for a cdt_fast.Network")
     acting_networks(variant.networks)
+    for preset, changes in variant.presets.items():
+        if preset not in PRESETS or not changes.keys() <= vars(PRESETS[preset]).keys():
+            raise ValueError(f"its presets must be among {', '.join(PRESETS)}, and hold settings")
+        TrainConfig(**changes)  # checks their limits
     if not (hasattr(variant.metrics, "items") and variant.metrics):
         raise ValueError("its metrics must be a dictionary of names and their panels' titles")
     for name in variant.metrics:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # `--help` and `report` read the declarations, and import no torch
     from torch import Tensor, nn
@@ -61,6 +61,8 @@ class Variant:
     """A critic is fitted to the log first, and windows come mostly from the better episodes."""
     timeless = False
     """Its networks do not know how long an episode has lasted, so its policy plays no laps."""
+    presets: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    """The settings in which it departs from a preset. Flags override them."""
     baselines: tuple[str, ...] = ("dt",)
     """The variants that a report compares it with, the nearest last."""
 

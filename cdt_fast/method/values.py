@@ -6,11 +6,11 @@ import numpy as np
 
 from cdt_fast.data.store import Dataset
 
-DISCOUNT, TRACE, OPTIMISM = 0.99, 0.9, 0.5
+DISCOUNT, TRACE, OPTIMISM = 0.99, 0.97, 0.3
 FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
 STEEPEST, MOST_TICKETS = 8.0, 2**16
-BOLDNESS, SPREAD, LONGEST_STEP = 1.5, 3.0, 2.0
+BOLDNESS, SPREAD, LONGEST_STEP = 2.0, 6.0, 2.5
 
 
 def end_value(data: Dataset, mean_reward: float) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
+from cdt_fast.config import Settings, TrainConfig, resolve_settings
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import PLAIN_POLICY, RETURN_POLICY, REWARD_MODEL, Variant
 
@@ -100,6 +101,8 @@ class CDTV(Variant):
     networks = BC.networks
     metrics = POLICY_METRICS
     valued = timeless = True
+    # A step has one pass to CDT's three, so twice the steps still take less time.
+    presets = {"quick": {"steps": 4_000, "learning_rate": 3e-3, "eval_every": 1_000}}
     baselines = ("bc", "cdt")
 
     def step(self, learner: Learner, batch: Batch) -> Metrics:
@@ -145,3 +148,9 @@ def find_variant(variant: object) -> Variant:
             f"cdt_fast.Variant; not {variant!r}."
         )
     return VARIANTS[variant]
+
+
+def settings_for(config: TrainConfig, preset: str) -> Settings:
+    variant = config.variant
+    own = variant if isinstance(variant, Variant) else VARIANTS.get(str(variant), Variant())
+    return resolve_settings(config, preset, **own.presets.get(preset, {}))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cdt_fast.config import Settings, TrainConfig, resolve_settings
+from cdt_fast.config import Settings, TrainConfig
 from cdt_fast.data.holdout import default_share, hold_out, stretch_steps
 from cdt_fast.data.sources import load_dataset, source_name
 from cdt_fast.data.store import Dataset
@@ -20,7 +20,7 @@ from cdt_fast.errors import InputError
 from cdt_fast.method.check import check_variant
 from cdt_fast.method.declaration import takes_target
 from cdt_fast.method.networks import Architecture
-from cdt_fast.method.variants import find_variant
+from cdt_fast.method.variants import find_variant, settings_for
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
 from cdt_fast.training import repeating, resuming, trial
@@ -81,7 +81,7 @@ class Plan:
         if self.preset == "auto":
             self.preset = "paper" if self.runtime.device.type == "cuda" else "quick"
         config, remark = trial.with_data_named(config, self.preset, saved)
-        self.config, settings = config, resolve_settings(config, self.preset)
+        self.config, settings = config, settings_for(config, self.preset)
         trunk = TrunkSize(settings.width, settings.heads, settings.layers, 3 * settings.context)
         self.kernels, self._kernel_notes = self.runtime.kernels_for(trunk)
         if named and settings.eval_episodes:

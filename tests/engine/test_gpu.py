@@ -49,7 +49,9 @@ def test_capture_and_the_self_check_do_not_train(logs):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_replays_equal_direct_steps(variant, logs):
     replayed = after(gpu_trainer(logs, variant=variant, steps=20), 20)
-    assert_same_tensors(replayed, after(gpu_trainer(logs, variant=variant, steps=20), 20, replay=False))
+    assert_same_tensors(
+        replayed, after(gpu_trainer(logs, variant=variant, steps=20), 20, replay=False)
+    )
 
 
 @NEEDS_NVCC

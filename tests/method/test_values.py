@@ -29,13 +29,13 @@ def test_backups_are_the_sum_that_defines_v_trace():
     is_better, goes_on = rng.random((2, 9, 20)) < [[[0.5]], [[0.8]]]
     goes_on[-1] = False
     worth, excess = values.backups(rewards, now, is_better, goes_on)
-    weights = np.where(is_better, 1.5, 0.5)
+    weights = np.where(is_better, 1.3, 0.7)
     errors = rewards + 0.99 * goes_on * np.roll(now, -1, 0) - now
     for start, run in np.ndindex(9, 20):
         total, trace, step = errors[start, run], 1.0, start
         while goes_on[step, run]:
             step += 1
-            trace *= 0.99 * 0.9 * min(weights[step, run], 1)
+            trace *= 0.99 * 0.97 * min(weights[step, run], 1)
             total += trace * errors[step, run]
         assert excess[start, run] == pytest.approx(total, abs=1e-5)
         expected = now[start, run] + weights[start, run] * total

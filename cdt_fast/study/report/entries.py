@@ -134,6 +134,6 @@ def _follows(entry: Entry, name: str, names: list[str]) -> bool:
     with contextlib.suppress(InputError):  # they are impossible without it
         return (
             name not in entry.settings
-            or entry.settings[name] == resolved(TrainConfig(**given))[name]
+            or entry.settings[name] == resolved(TrainConfig(**given, variant=entry.variant))[name]
         )
     return False

@@ -5,8 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cdt_fast.config import CHOICES, Layout, Settings, TrainConfig, resolve_settings
+from cdt_fast.config import CHOICES, Layout, Settings, TrainConfig
 from cdt_fast.method.declaration import Variant, takes_target
+from cdt_fast.method.variants import settings_for
 
 # The fields that have a flag for several values, and that flag.
 AXES = {
@@ -73,7 +74,7 @@ def own_settings(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[s
 
 def resolved(config: TrainConfig) -> dict[str, Any]:
     """With what its preset gives. What comes from the data or the machine stays open."""
-    values = vars(config) | vars(resolve_settings(config, config.preset))
+    values = vars(config) | vars(settings_for(config, config.preset))
     return {name: plain(values[name]) for name in SETTINGS}
 
 
