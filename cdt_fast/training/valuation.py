@@ -24,7 +24,7 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.runs import checkpoint
 from cdt_fast.training.plan import Plan
 
-STEPS_A_POLICY_STEP, MOST_ROUNDS = 2.5, 400
+MOST_STEPS, STEPS_A_POLICY_STEP = 10_000, 15  # only a very short run gets fewer
 ROUND_STEPS, RUN_STEPS = 50, 32
 LONG_EPISODE, STRETCH_STEPS = 1_000, 200
 
@@ -63,7 +63,7 @@ class Valuation:
         self._clock = torch.tensor([seed, 0])
 
     def fitted(self, policy_steps: int) -> dict[str, Tensor]:
-        steps = min(math.ceil(STEPS_A_POLICY_STEP * policy_steps), MOST_ROUNDS * ROUND_STEPS)
+        steps = min(STEPS_A_POLICY_STEP * policy_steps, MOST_STEPS)
         rounds = math.ceil(steps / ROUND_STEPS)
         tensors = self._values(rounds, steps // rounds)
         critic = Critic(tensors, self.runtime.ops)
