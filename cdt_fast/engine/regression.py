@@ -14,7 +14,8 @@ from cdt_fast.ops.interface import Batch
 
 BATCH = (16, 16)  # the heads' kernels take rows in windows
 ROWS = BATCH[0] * BATCH[1]
-RATE, WEIGHT_DECAY, CLIP = 2e-3, 0.4, 1.0
+RATE, CLIP = 2e-3, 1.0
+WEIGHT_DECAY = 0.4  # with little, V learns each logged fall by heart
 ROWS_A_PASS = {"cpu": 1_024, "cuda": 65_536}  # on a CPU, as many as stay in the cache
 
 

@@ -6,11 +6,14 @@ import numpy as np
 
 from cdt_fast.data.store import Dataset
 
-DISCOUNT, TRACE, OPTIMISM = 0.99, 0.97, 0.3
+DISCOUNT = 0.99
+TRACE = 0.97  # a shorter one leans on V's slopes, and Walker2d then falls more often
+OPTIMISM = 0.3
 FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
-STEEPEST, MOST_TICKETS = 8.0, 2**16
-BOLDNESS, SPREAD, LONGEST_STEP = 2.0, 6.0, 2.5
+STEEPEST = 8.0  # a steeper draw drops the episodes in which an expert stumbles and recovers
+MOST_TICKETS = 2**16
+BOLDNESS, RAREST_STEP, LONGEST_STEP = 2.0, 6.0, 2.5  # the second is in typical steps
 
 
 def end_value(data: Dataset, mean_reward: float) -> float:
@@ -75,7 +78,7 @@ def stride(unexplained: float) -> tuple[float, float]:
     noise has no skill to lose, while a small push topples an expert.
     """
     typical = BOLDNESS * unexplained / max(1 - unexplained, 0.02)
-    return typical, min(SPREAD * typical, LONGEST_STEP)
+    return typical, min(RAREST_STEP * typical, LONGEST_STEP)
 
 
 def _slope(x: np.ndarray, y: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cdt_fast.acting.logged import scaled_rows
 from cdt_fast.data import stretches
+from cdt_fast.data.draws import Draws
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine.regression import ROWS, Regression, answers
@@ -19,7 +20,6 @@ from cdt_fast.engine.runtime import Runtime
 from cdt_fast.engine.selfcheck import check_regression
 from cdt_fast.method import values
 from cdt_fast.method.critic import PREFIX, Critic, blank_critic
-from cdt_fast.ops import stream
 from cdt_fast.reporter import Reporter
 from cdt_fast.runs import checkpoint
 from cdt_fast.training.plan import Plan
@@ -60,7 +60,7 @@ class Valuation:
     ) -> None:
         self.data, self.scaling, self.runtime, self.reporter = data, scaling, runtime, reporter
         self._generator = torch.Generator().manual_seed(seed)
-        self._clock = torch.tensor([seed, 0])
+        self._draws = Draws(seed)
 
     def fitted(self, policy_steps: int) -> dict[str, Tensor]:
         steps = min(STEPS_A_POLICY_STEP * policy_steps, MOST_STEPS)
@@ -81,18 +81,18 @@ class Valuation:
         unit = max(float(data.spread("rewards")[0]), abs(end) / 1_000, 1e-30)
         middle, spread, reach = 0.0, 1.0, 1.0
         for done in range(rounds):
-            self.reporter.progress("fitting the critic", done, rounds)
-            rows, goes_on, truly_ends = self._runs(math.ceil(steps * ROWS / RUN_STEPS))
+            self.reporter.progress("fitting the critic", done, rounds, "rounds")
+            runs = math.ceil(steps * ROWS / RUN_STEPS)
+            rows, goes_on, truly_ends = self._draws.runs(data, RUN_STEPS, runs)
             observations, both = self._inputs(rows)
             now = answers(value.network, observations)[..., 0] * spread + middle
             is_better = answers(advantage.network, both)[..., 0] > 0
             rewards = ((data.rewards[rows] - mean_reward + end * truly_ends) / unit).astype("f4")
             tells = goes_on | truly_ends
-            targets = values.backups(np.where(tells, rewards, now), now, is_better, goes_on)
             if not tells.any():
                 continue
-            picks = np.flatnonzero(tells)
-            picks = np.resize(picks[np.argsort(self._random(len(picks)))], steps * ROWS)
+            targets = values.backups(np.where(tells, rewards, now), now, is_better, goes_on)
+            picks = np.resize(self._draws.shuffled(np.flatnonzero(tells)), steps * ROWS)
             worth, excess = (x.ravel()[picks] for x in targets)
 
             before = middle, spread, reach
@@ -104,7 +104,7 @@ class Valuation:
             both = both.reshape(rows.size, -1)[picks]
             value.fit(both[:, :senses], (worth - middle) / spread)
             advantage.fit(both, excess / reach)
-        self.reporter.progress("fitting the critic", rounds, rounds)
+        self.reporter.progress("fitting the critic", rounds, rounds, "rounds")
         return {
             f"{role}.{name}": weight.value.detach()
             for role, fit in (("value", value), ("advantage", advantage))
@@ -117,13 +117,18 @@ class Valuation:
         senses, motors = data.observations.shape[1], data.actions.shape[1]
         clone = Regression(senses, motors, rounds * steps, self._generator, self.runtime)
         for _ in range(rounds):
-            observations, both = self._inputs(self._steps(data, steps * ROWS))
+            observations, both = self._inputs(self._draws.rows(data, steps * ROWS))
             clone.fit(observations, both[:, senses:])
 
-        observations, both = self._inputs(self._steps(data, steps * ROWS))
+        observations, both = self._inputs(self._draws.rows(data, steps * ROWS))
         cloned, logged = np.tanh(answers(clone.network, observations)), both[:, senses:]
         variances = np.minimum(np.square(cloned - logged).mean(0), logged.var(0))
-        typical, longest = values.stride(variances.sum() / max(logged.var(0).sum(), 1e-30))
+        unexplained = variances.sum() / max(logged.var(0).sum(), 1e-30)
+        typical, longest = values.stride(unexplained)
+        self.reporter.line(
+            f"{unexplained:.0%} of the variance of the better episodes' actions is noise, so the "
+            f"critic may move an action by up to {longest:.2g} times that noise"
+        )
         noise = {"noise": torch.from_numpy(np.sqrt(variances)).to(device)}
         slope = Critic({**critic.tensors, **noise}, self.runtime.ops).slope(
             *(torch.from_numpy(x[:, None]).to(device) for x in (observations, cloned))
@@ -135,36 +140,3 @@ class Valuation:
         """Those of V, and those of A."""
         parts = [scaled_rows(self.data, self.scaling, x, rows) for x in ("observations", "actions")]
         return parts[0], np.concatenate(parts, -1)
-
-    def _runs(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows [RUN_STEPS, count], whether the next row follows, and whether one truly ends.
-
-        A run goes on into the next episode, so that first steps are drawn as often as any.
-        """
-        data, episodes = self.data, self.data.training_episodes
-        ends = np.cumsum(np.diff(data.episode_starts)[episodes])
-        places = (self._random(count) % ends[-1] + np.arange(RUN_STEPS)[:, None]) % ends[-1]
-        owners = np.searchsorted(ends, places.T, "right").T
-        left = ends[owners] - places
-        goes_on = left > 1
-        goes_on[-1] = False
-        rows = data.episode_starts[episodes[owners] + 1] - left
-        return rows, goes_on, (left == 1) & data.terminated[episodes[owners]]
-
-    def _steps(self, data: Dataset, count: int) -> np.ndarray:
-        """Rows, by the chances of their episodes."""
-        episodes = data.training_episodes
-        assert data.chances is not None
-        chances = data.chances[episodes]
-        ends = np.cumsum(np.diff(data.episode_starts)[episodes] * chances)
-        tickets = self._random(count) % ends[-1]
-        owners = np.searchsorted(ends, tickets, "right")
-        left = (ends[owners] - tickets - 1) // chances[owners] + 1
-        return data.episode_starts[episodes[owners] + 1] - left
-
-    def _random(self, count: int) -> np.ndarray:
-        """Whole numbers of 63 bits."""
-        self._clock[1] += 1
-        return stream.random_bits(self._clock, stream.CRITIC_SITE, 2 * count).numpy().view("i8") & (
-            2**63 - 1
-        )

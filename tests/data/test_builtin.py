@@ -5,6 +5,7 @@ from cdt_fast import load_dataset
 from cdt_fast.errors import InputError
 
 pytest.importorskip("mujoco")
+maze = pytest.importorskip("cdt_fast.envs.maze")
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,37 @@ def test_medium_replay_improves_from_snapshot_to_snapshot():
         data.episode_returns[0] < 500 < data.episode_returns[2:5].mean() < data.episode_returns[-1]
     )
     assert len(load_dataset("builtin:medium-replay", "halfcheetah", steps=3).rewards) == 3
+
+
+def test_a_share_that_stops_mid_episode_is_no_fall():
+    data = load_dataset("builtin:medium-replay", "hopper", steps=1_400)
+    ends = data.episode_starts[1:]
+    assert data.terminated.any()
+    assert (data.terminated == (ends % 200 > 0)).all()
+
+
+def test_the_process_is_one_unbroken_log_of_operators_of_different_skill():
+    data = load_dataset("builtin:process", steps=3 * 480 * 3)
+    assert (len(data.episode_returns), data.terminated.any()) == (1, False)
+    skilled, slow, restless = -data.rewards.reshape(3, 3, 480).mean((0, 2))
+    assert skilled < restless < slow
+
+
+def test_no_episode_of_the_maze_leads_from_the_start_to_the_goal():
+    data = load_dataset("builtin:maze", steps=5_000)
+    assert data.terminated.any()
+    assert (data.terminated == (data.episode_returns == 1)).all()
+    origins = data.observations[data.episode_starts[:-1][data.terminated], :2]
+    assert np.abs(origins - maze.START).sum(1).min() > 4
+
+
+def test_the_mazes_walls_hold_and_its_goal_can_be_reached():
+    env, info = maze.Maze(), {}
+    env.reset(seed=0)
+    for _ in range(50):
+        place, *_ = env.step(np.array([-1.0, -1.0]))
+    assert np.round(place[:2]).tolist() == list(maze.START)
+    for corner in [(1, 3), (3, 3), (3, 5), (5, 5), (5, 7), maze.GOAL]:
+        for _ in range(20):
+            place, _, _, _, info = env.step(2 * (corner - place[:2]))
+    assert info["is_success"]

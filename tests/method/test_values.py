@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cdt_fast import load_dataset
+from cdt_fast import TrainConfig, load_dataset
 from cdt_fast.config import Settings
 from cdt_fast.data import stretches
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.method import values
+from cdt_fast.method.variants import settings_for
 from cdt_fast.training.units import fit_units
 from tests.helpers import BACKENDS, episodes, runtime_for, shape_for
 from tests.method.test_algorithm import small_learner
@@ -120,3 +121,11 @@ def test_the_policy_descends_toward_actions_moved_uphill_within_the_bound(backen
         assert relative_error(got[name].cpu(), expected[name]) < 1e-3, name
     error = plain.mean((proposed - batch.actions).square().sum(-1).cpu(), batch_here)
     assert learner.take_metrics()["action_error"] == pytest.approx(error.total().item(), rel=1e-4)
+
+
+def test_flags_override_a_variants_own_preset():
+    own = settings_for(TrainConfig(variant="cdt-v"), "quick")
+    assert (own.steps, own.warmup_steps, own.learning_rate) == (4_000, 400, 3e-3)
+    asked = settings_for(TrainConfig(variant="cdt-v", steps=2_000, learning_rate=1e-3), "quick")
+    assert (asked.steps, asked.warmup_steps, asked.learning_rate) == (2_000, 200, 1e-3)
+    assert settings_for(TrainConfig(variant="cdt-v"), "paper") == Settings(variant="cdt-v")

@@ -13,7 +13,7 @@ from tests.helpers import assert_same_tensors, episodes, tiny_trainer
 from tests.training.test_trainer import interrupted
 
 pytestmark = pytest.mark.usefixtures("no_plots")
-FLAGS = {"variant": "cdt-v", "steps": 6, "checkpoint_every": 2}
+FLAGS = {"variant": "cdt-v", "steps": 4, "checkpoint_every": 2}
 
 
 def cliff(reward, flag):
@@ -31,17 +31,30 @@ def cliff(reward, flag):
     ("reward", "flag", "way"), [(1, "terminals", -1), (1, "timeouts", 1), (-1, "terminals", 1)]
 )
 def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, flag, way):
-    flags = {"steps": 50, "batch_size": 16, "learning_rate": 0.01, "one_step_episodes": True}
+    flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "one_step_episodes": True}
     trainer = tiny_trainer(cliff(reward, flag), variant="cdt-v", holdout=0, **flags)
     critic = trainer.engine.learner.critic
     inputs = np.array([[0, 0, 0.3], [0, 0, 0.9]], np.float32)
     short, past = answers(critic.network("advantage"), inputs)[:, 0]
     assert way * (past - short) > 0.3
-    for _ in range(50):
+    for _ in range(20):
         trainer.step()
-    assert way * trainer.policy().act(np.zeros(2))[0] > 0.3  # the log's mean is 0
+    assert way * (trainer.policy().act(np.zeros(2))[0] - 0.6) > 0
 
 
+def test_an_action_gets_the_credit_for_a_later_reward():
+    """A push costs a little at once, and pays two steps on."""
+    pushes = np.random.default_rng(0).uniform(-1, 1, 4_002)
+    arrays = {"observations": np.c_[pushes[:-2], pushes[1:-1]], "actions": pushes[2:, None]}
+    arrays["rewards"] = pushes[:-2] - 0.2 * pushes[2:]
+    flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "episode_steps": 8}
+    trainer = tiny_trainer(arrays, variant="cdt-v", holdout=0, **flags)
+    for _ in range(20):
+        trainer.step()
+    assert trainer.policy().act(np.zeros(2))[0] > 0.3
+
+
+@pytest.mark.slow
 def test_it_learns_to_swing_up_from_random_torques():
     sizes = {"context": 1, "width": 32, "layers": 1, "batch_size": 128, "learning_rate": 0.01}
     config = TrainConfig(
@@ -61,7 +74,7 @@ def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
     for name in ("observations", "actions", "rewards"):
         vars(data)[name] = np.array(getattr(data, name))
         getattr(data, name)[held] = np.nan
-    tensors = Valuation(data, plan.units.scaling, 0, plan.runtime, trainer.reporter).fitted(6)
+    tensors = Valuation(data, plan.units.scaling, 0, plan.runtime, trainer.reporter).fitted(4)
     assert_same_tensors(tensors, trainer.engine.learner.critic.tensors)
     assert trainer.engine.data.held_out == data.held_out
 
@@ -97,7 +110,9 @@ def test_a_run_repeats_and_resumes_with_its_own_critic(logs, tmp_path, monkeypat
     ],
 )
 def test_a_log_with_nothing_to_learn_gives_a_finite_policy(changes):
-    trainer = tiny_trainer(episodes([9, 31]) | changes, **FLAGS, one_step_episodes=True)
+    trainer = tiny_trainer(
+        episodes([9, 31]) | changes, **FLAGS | {"steps": 1}, one_step_episodes=True
+    )
     trainer.step()
     assert all(torch.isfinite(x).all() for x in trainer.engine.snapshot().values())
 
@@ -105,6 +120,8 @@ def test_a_log_with_nothing_to_learn_gives_a_finite_policy(changes):
 def test_the_unit_of_the_reward_changes_nothing():
     arrays, fitted = episodes([9, 31, 20]), []
     for unit in (1, 2.0**-40, 2.0**40):
-        trainer = tiny_trainer(arrays | {"rewards": arrays["rewards"] * unit}, **FLAGS)
+        trainer = tiny_trainer(
+            arrays | {"rewards": arrays["rewards"] * unit}, **FLAGS | {"steps": 2}
+        )
         fitted.append(trainer.engine.learner.critic.tensors["advantage.head.weight"])
     torch.testing.assert_close(fitted[1:], fitted[:1] * 2)

@@ -1,0 +1,49 @@
+"""Random rows of the training episodes, for work that needs more at once than a batch."""
+
+import numpy as np
+import torch
+
+from cdt_fast.data.store import Dataset
+from cdt_fast.ops import stream
+
+
+class Draws:
+    """Each call takes the next step of the seed's stream."""
+
+    def __init__(self, seed: int) -> None:
+        self._clock = torch.tensor([seed, 0], device="cpu")
+
+    def runs(self, data: Dataset, steps: int, count: int) -> tuple[np.ndarray, ...]:
+        """Rows [steps, count], whether the next row follows on, and whether one is a true end.
+
+        A run goes on into the next episode, so that first steps are drawn as often as any.
+        """
+        episodes = data.training_episodes
+        ends = np.cumsum(np.diff(data.episode_starts)[episodes])
+        places = (self._numbers(count) % ends[-1] + np.arange(steps)[:, None]) % ends[-1]
+        owners = np.searchsorted(ends, places.T, "right").T
+        left = ends[owners] - places
+        goes_on = left > 1
+        goes_on[-1] = False
+        rows = data.episode_starts[episodes[owners] + 1] - left
+        return rows, goes_on, (left == 1) & data.terminated[episodes[owners]]
+
+    def rows(self, data: Dataset, count: int) -> np.ndarray:
+        """By the chances of their episodes."""
+        assert data.chances is not None
+        episodes = data.training_episodes
+        chances = data.chances[episodes]
+        ends = np.cumsum(np.diff(data.episode_starts)[episodes] * chances)
+        tickets = self._numbers(count) % ends[-1]
+        owners = np.searchsorted(ends, tickets, "right")
+        left = (ends[owners] - tickets - 1) // chances[owners] + 1
+        return data.episode_starts[episodes[owners] + 1] - left
+
+    def shuffled(self, items: np.ndarray) -> np.ndarray:
+        return items[np.argsort(self._numbers(len(items)))]
+
+    def _numbers(self, count: int) -> np.ndarray:
+        """Of 63 bits."""
+        self._clock[1] += 1
+        bits = stream.random_bits(self._clock, stream.DRAWS_SITE, 2 * count)
+        return bits.numpy().view(np.int64) & (2**63 - 1)
