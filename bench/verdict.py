@@ -136,7 +136,7 @@ def summary(rows):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tasks", nargs="*", default=["process", "tank", "pendulum"])
-    parser.add_argument("--seed", type=int, default=3, help="0 to 2 chose the settings")
+    parser.add_argument("--seed", type=int, default=4, help="0 to 3 chose the settings")
     args = parser.parse_args()
     for name in args.tasks:
         if name == "builtin":

@@ -18,6 +18,7 @@ from cdt_fast.evaluation.plant import Plant, Sample
 FEWEST_STEPS, FEWEST_EPISODES, MOST_INPUTS = 1_000, 3, 100
 LEAST_FREEDOM, LEAST_REWARD_EXPLAINED, LEAST_ENDS_EXPLAINED = 1e-3, 0.3, 0.5
 MOST_MISFIT, MOST_STRANGE, MOST_ENDS_IGNORED = 0.01, 0.5, 0.1
+MOST_FACTOR = 20
 BEST_SHARE, BEST_STRETCH_STEPS = 0.1, 200
 WORDS = {
     "better": "better than the log",
@@ -95,14 +96,16 @@ def _estimate(
         raise _UnsupportedError(f"The policy cannot be played on this log: {error}") from error
 
     mean = _logged_mean(log)
-    gain, reach, margin = _gain(played, plays, mean, len(log.rewards))
-    word = "unclear" if abs(gain) <= margin else "better" if gain > 0 else "worse"
+    gain, reach, luck = _gain(played, plays, mean, len(log.rewards))
+    low, high = _interval(mean + gain, reach, None if sample.ends.any() else plant.best_reward)
+    word = "better" if low > mean else "worse" if high < mean else "unclear"
     steps = f"{len(sample.rows):,} {'held-out' if held_out else 'logged'} steps"
     said = [
         f"That is from {len(plays.steps):,} plays of up to {plays.steps.max():,} steps, in a model "
         f"of the plant that is fitted to {steps}."
     ]
-    if reach < abs(gain) <= margin:
+    if word != "unclear" and np.hypot((low if gain > 0 else high) - mean - gain, luck) > abs(gain):
+        word = "unclear"
         said.append("The log's own mean varies too much from play to play to tell.")
     if played.strange_share > MOST_STRANGE:
         strange = (
@@ -116,11 +119,10 @@ def _estimate(
         said.append("Episodes can end early, so a return is divided by the log's mean length.")
     elif count := replay.ends_early(log).sum():
         said.append(f"It does not foresee true ends, of which the log has {count:,}.")
-    ceiling = np.inf if sample.ends.any() else max(plant.best_reward + 0.0, mean + gain)  # not −0
     return {
         "verdict": word,
         "estimated_reward_mean": mean + gain,
-        "estimated_reward_interval": [mean + gain - reach, min(mean + gain + reach, ceiling)],
+        "estimated_reward_interval": [low, high],
         "verdict_reason": " ".join(said),
     }
 
@@ -185,7 +187,7 @@ def _gain(
 ) -> tuple[float, float, float]:
     """What the policy earns beyond the log for a step, and two half-widths of 95% intervals.
 
-    The first is for the policy's mean. The second also serves the comparison with the log's.
+    The first is for the policy's mean. The second is what the log's own luck adds to a comparison.
     """
     count, steps, returns = plays.apart, plays.logged_steps, (played.returns, played.logged_returns)
     gains, luck = ((x - logged_mean * steps) / steps.mean() for x in returns)
@@ -195,11 +197,20 @@ def _gain(
         slope = np.clip(np.cov(gains, luck)[0, 1] / luck.var(ddof=1), 0, 1)
     gains, freedom = gains - slope * luck, count - 1 - fits_slope
     of_log = luck.var() / (count - 1) * count * steps.mean() / all_steps
-    of_plays = gains.var() / freedom + np.array([slope, max(slope, 1 - slope)]) ** 2 * of_log
+    of_plays = gains.var() / freedom + slope**2 * of_log
     of_model = np.square(played.doubts).mean()
     squares = _student(freedom) ** 2 * of_plays + _student(len(played.doubts)) ** 2 * of_model
-    reach, margin = (np.sqrt(squares) + 1e-6 * abs(logged_mean)).tolist()  # float32 rounds
-    return float(gains.mean()), reach, margin
+    reach = squares**0.5 + 1e-6 * abs(logged_mean)  # float32 rounds
+    added = _student(freedom) * (max(1 - 2 * slope, 0) * of_log) ** 0.5
+    return float(gains.mean()), float(reach), float(added)
+
+
+def _interval(estimate: float, reach: float, ceiling: float | None) -> tuple[float, float]:
+    """Below the best reward, a shortfall is in doubt by a factor, and may be far greater."""
+    if ceiling is None or (shortfall := ceiling - estimate) <= 0:
+        return estimate - reach, estimate + reach
+    factor = float(np.exp(min(reach / shortfall, np.log(MOST_FACTOR))))
+    return min(ceiling - shortfall * factor, estimate - reach), ceiling - shortfall / factor
 
 
 def _student(freedom: int) -> float:

@@ -7,6 +7,7 @@ from cdt_fast import Policy, judge, load_dataset
 from cdt_fast.data.holdout import hold_out
 from cdt_fast.evaluation import replay
 from cdt_fast.evaluation.plant import Plant
+from cdt_fast.evaluation.verdict import _interval
 from tests.helpers import tiny_trainer
 
 
@@ -77,6 +78,12 @@ def test_the_estimate_is_what_a_controller_really_earns(gain, delay, word):
     assert facts["logged_reward_mean"] == pytest.approx(log.rewards.mean())
     best = np.sort(log.rewards.reshape(20, 200).mean(1))[-2:].mean()
     assert facts["logged_best_reward_mean"] == pytest.approx(best)
+
+
+def test_an_interval_stays_under_the_best_reward_and_leans_toward_worse():
+    assert _interval(-20, 25, ceiling=0) == pytest.approx((-69.8, -5.73), rel=1e-3)
+    assert _interval(1, 0.01, ceiling=9) == pytest.approx((0.99, 1.01), rel=1e-4)
+    assert _interval(-1e-9, 1, ceiling=0) == pytest.approx((-1, 0), abs=1e-6)
 
 
 def test_a_policy_that_falls_sooner_is_worse_though_each_step_pays_the_same():
