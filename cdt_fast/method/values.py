@@ -13,7 +13,7 @@ FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
 STEEPEST = 8.0  # a steeper draw drops the episodes in which an expert stumbles and recovers
 MOST_TICKETS = 2**16
-BOLDNESS, RAREST_STEP, LONGEST_STEP = 2.0, 6.0, 2.5  # the second is in typical steps
+RAREST_STEP, LONGEST_STEP = 6.0, 2.5  # in typical steps; in units of the noise
 
 
 def end_value(data: Dataset, mean_reward: float) -> float:
@@ -77,7 +77,9 @@ def stride(unexplained: float) -> tuple[float, float]:
     `unexplained` is the share of their variance that the observations do not explain. A log of
     noise has no skill to lose, while a small push topples an expert.
     """
-    typical = BOLDNESS * unexplained / max(1 - unexplained, 0.02)
+    odds = unexplained / max(1 - unexplained, 0.02)
+    # The critic is coarser than a good controller, so it takes over only where there is none.
+    typical = max(min(2 * odds, 1.2), odds / 8)
     return typical, min(RAREST_STEP * typical, LONGEST_STEP)
 
 
