@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from cdt_fast.data.sources import load_dataset
     from cdt_fast.errors import CdtError
     from cdt_fast.method.declaration import Network, Variant
-    from cdt_fast.method.variants import BC, CDT, DT, DTCR, DTR
+    from cdt_fast.method.variants import BC, CDT, CDTV, DT, DTCR, DTR
     from cdt_fast.study.report.write import report
     from cdt_fast.study.sweep.launch import sweep
     from cdt_fast.training.judging import judge
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BC",
     "CDT",
+    "CDTV",
     "DT",
     "DTCR",
     "DTR",
@@ -50,7 +51,7 @@ _HOMES = {
     "report": "study.report.write",
     "sweep": "study.sweep.launch",
     **dict.fromkeys(("Network", "Variant"), "method.declaration"),
-    **dict.fromkeys(("BC", "CDT", "DT", "DTCR", "DTR"), "method.variants"),
+    **dict.fromkeys(("BC", "CDT", "CDTV", "DT", "DTCR", "DTR"), "method.variants"),
 }
 
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from cdt_fast.config import DEFAULT_DATASET, PRESETS, TrainConfig, resolve_settings
+from cdt_fast.config import DEFAULT_DATASET, PRESETS, TrainConfig
+from cdt_fast.method.variants import settings_for
 
 DATASET_STEPS, INTERIM_EPISODES = 100_000, 4
 
@@ -28,6 +29,6 @@ def _dataset_steps(config: TrainConfig, preset: str, saved: Mapping[str, Any]) -
     if saved:
         return saved.get("dataset_steps")
     # By the steps before any extension, so that an extended run can be made again in one go.
-    settings = resolve_settings(config, preset)
+    settings = settings_for(config, preset)
     is_short = min((*settings.restarts, settings.steps)) <= PRESETS["quick"].steps
     return DATASET_STEPS if preset == "quick" and is_short else None
