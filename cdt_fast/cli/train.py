@@ -14,7 +14,7 @@ from cdt_fast.method.variants import VariantName
 @dataclass(frozen=True)
 class _Named(Essentials):
     variant: VariantName | None = None
-    """The method. By default cdt, or that of --init."""
+    """cdt by default, or that of --init. cdt-v improves on the log."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Essentials:
     """Your log's path, d4rl:NAME, minari:ID or builtin:NAME; or several.
     By default builtin:medium, or for a short quick run a tenth of it."""
     variant: Method | None = None
-    """cdt by default, or that of --init. cdt-v improves on the logs."""
+    """cdt by default, or that of --init. cdt-v improves on the log."""
     steps: int | None = None
     """How long to train: 2,000 steps on a CPU (cdt-v: 4,000), and 100,000 on a GPU."""
     out: str | Path | None = None
