@@ -102,7 +102,9 @@ def main(capability, precision, changes="{}"):
     learner = Learner(size, settings, runtime.ops, runtime.device)
     batch = random_batch(size, settings.batch_size)
     learner.step(batch)
-    Actor(size, learner.variant.networks, learner.weights(), runtime).answer(batch, LAST_STEP)
+    actor = Actor(size, learner.variant.networks, learner.weights(), runtime)
+    for role in actor.networks:
+        actor.answer(role, batch, LAST_STEP)
     if learner.variant.valued:
         for inputs, actions in ((sum(dims), 0), dims):
             Regression(inputs, actions, 1, torch.Generator(), runtime).step()

@@ -74,8 +74,9 @@ def test_a_spill_counts_only_between_a_backward_branch_and_its_target():
         {"batch_size": 3, "context": 67, "width": 39, "heads": 3, "dropout": 0.0, "dims": [19, 17]},
         {"batch_size": 1, "context": 1, "width": 4, "heads": 4, "variant": "dt", "dims": [1, 1]},
         {"batch_size": 1, "context": 1, "width": 16, "variant": "dt", "dims": [70, 1]},
+        {"width": 16, "context": 2, "variant": "cdt-v"},
     ],
-    ids=["odd", "smallest", "smallest layers"],
+    ids=["odd", "smallest", "smallest layers", "with a critic"],
 )
 @pytest.mark.slow
 def test_other_sizes_compile(changes):
