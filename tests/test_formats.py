@@ -48,7 +48,7 @@ def test_a_version_2_policy_keeps_its_levels_and_ranges():
         assert policy.unfamiliar == step["unfamiliar"]
 
 
-@pytest.mark.parametrize("version", [V1, V2, V3], ids=["1", "2", "3"])
+@pytest.mark.parametrize("version", [V1, V2, V3, V3 / "valued"], ids=["1", "2", "3", "3, critic"])
 def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_path):
     expected = json.loads((version / "expected.json").read_text())
     data = open_store(V1 / "store", "v1")

@@ -220,14 +220,20 @@ def _arrays_of(manifest: dict[str, Any]) -> tuple[str, ...]:
     return ARRAYS[:-1] if manifest["version"] == 1 else ARRAYS
 
 
-def _from_version_1(data: Dataset) -> Dataset:
-    """It kept only where episodes end, as a lone `done` flag does."""
+def with_lone_done(data: Dataset) -> Dataset:
+    """With the true ends that a lone `done` flag at each episode's end would give."""
     endings = np.full(len(data.episode_starts) - 1, Ending.DONE)
     endings[-1] = Ending.CUT if data.manifest["unfinished_steps"] else Ending.DONE
     starts = data.episode_starts
     terminated, word = true_ends(endings, starts[1:], np.diff(starts), data.rewards)
-    added = {"true_ends_from": word, "action_levels": action_levels(data.actions)}
-    return dataclasses.replace(data, terminated=terminated, manifest=data.manifest | added)
+    manifest = data.manifest | {"true_ends_from": word}
+    return dataclasses.replace(data, terminated=terminated, manifest=manifest)
+
+
+def _from_version_1(data: Dataset) -> Dataset:
+    """It kept no levels, and only where episodes end."""
+    manifest = data.manifest | {"action_levels": action_levels(data.actions)}
+    return with_lone_done(dataclasses.replace(data, manifest=manifest))
 
 
 def checksum(folder: Path, manifest: dict[str, Any]) -> int:

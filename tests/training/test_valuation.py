@@ -66,6 +66,22 @@ def test_it_learns_to_swing_up_from_random_torques():
     assert evaluate(trainer.policy(), episodes=10)["return_mean"] > -500  # the log earns -1,200
 
 
+@pytest.mark.parametrize(
+    ("lengths", "flags", "falls"),
+    [
+        ([9, 31, 20], {"env": "hopper"}, 3),
+        ([9, 31, 20], {}, 0),
+        ([20, 20, 20], {"env": "hopper"}, 0),
+        ([9, 31, 20], {"env": "hopper", "true_ends": "none"}, 0),
+        ([9, 31, 20], {"env": "hopper", "episode_steps": 15}, 0),
+    ],
+)
+def test_unmarked_episodes_that_stop_short_of_their_tasks_limit_fell(lengths, flags, falls):
+    logs = [episodes([length], 11, 3) for length in lengths]
+    logs = [{name: x for name, x in log.items() if name != "terminals"} for log in logs]
+    assert tiny_trainer(logs, **flags).plan.data.terminated.sum() == falls
+
+
 def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
     trainer = tiny_trainer(episodes([20] * 10), **FLAGS, holdout=0.3)
     data, plan = trainer.plan.data, trainer.plan
