@@ -7,26 +7,30 @@ import numpy as np
 from cdt_fast.data.store import Dataset
 
 DISCOUNT = 0.99
+HORIZON = 1 / (1 - DISCOUNT)
 TRACE = 0.97  # a shorter one leans on V's slopes, and Walker2d then falls more often
 OPTIMISM = 0.3
 FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
 STEEPEST = 8.0  # a steeper draw drops the episodes in which an expert stumbles and recovers
 MOST_TICKETS = 2**16
+ENOUGH_FALLS, LEAST_TRUST = 600, 0.3
 RAREST_STEP, LONGEST_STEP = 6.0, 2.5  # in typical steps; in units of the noise
 
 
 def end_value(data: Dataset, mean_reward: float) -> float:
-    """What follows a true end, where a reward counts by its excess over the mean.
+    """What follows a true end, where a reward counts by its excess over the mean."""
+    return -mean_reward * DISCOUNT * HORIZON - _forfeit(data, mean_reward)
 
-    The discount alone would price a fall at 100 steps' rewards, and a hopper would gladly pay that
+
+def _forfeit(data: Dataset, mean_reward: float) -> float:
+    """The discount alone would price a fall at 100 steps' rewards, and a hopper would gladly pay that
     for a lunge. So where longer episodes earn more, the rest of the longest one is forfeit too.
     """
-    episodes, horizon = data.training_episodes, 1 / (1 - DISCOUNT)
+    episodes = data.training_episodes
     lengths, returns = np.diff(data.episode_starts)[episodes], data.episode_returns[episodes]
     worth = np.clip(_slope(lengths, returns), 0, max(mean_reward, 0))
-    far = max(min(lengths.max(), FARTHEST) - horizon, 0)
-    return float(-mean_reward * DISCOUNT * horizon - worth * far)
+    return float(worth * max(min(lengths.max(), FARTHEST) - HORIZON, 0))
 
 
 def backups(
@@ -71,7 +75,7 @@ def favoured(data: Dataset, start_values: np.ndarray) -> Dataset:
     return dataclasses.replace(data, chances=chances)
 
 
-def stride(unexplained: float) -> tuple[float, float]:
+def stride(data: Dataset, unexplained: float) -> tuple[float, float]:
     """The typical and the longest step uphill, in units of the logged actions' noise.
 
     `unexplained` is the share of their variance that the observations do not explain. A log of
@@ -80,7 +84,11 @@ def stride(unexplained: float) -> tuple[float, float]:
     odds = unexplained / max(1 - unexplained, 0.02)
     # The critic is coarser than a good controller, so it takes over only where there is none.
     typical = max(min(2 * odds, 1.2), odds / 8)
-    return typical, min(RAREST_STEP * typical, LONGEST_STEP)
+    falls, trust = data.terminated[data.training_episodes].sum(), 1.0
+    if falls and _forfeit(data, float(data.statistic("rewards", "mean")[0])):
+        # Falls then rule the critic's slopes, and a few show only the way, not how far to go.
+        trust = float(np.clip(falls / ENOUGH_FALLS, LEAST_TRUST, 1))
+    return trust * typical, trust * min(RAREST_STEP * typical, LONGEST_STEP)
 
 
 def _slope(x: np.ndarray, y: np.ndarray) -> float:

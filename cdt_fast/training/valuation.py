@@ -124,7 +124,7 @@ class Valuation:
         cloned, logged = np.tanh(answers(clone.network, observations)), both[:, senses:]
         variances = np.minimum(np.square(cloned - logged).mean(0), logged.var(0))
         unexplained = variances.sum() / max(logged.var(0).sum(), 1e-30)
-        typical, longest = values.stride(unexplained)
+        typical, longest = values.stride(self.data, unexplained)
         self.reporter.line(
             f"{unexplained:.0%} of the variance of the better episodes' actions is noise, so the "
             f"critic may move an action by up to {longest:.2g} times that noise"

@@ -53,6 +53,14 @@ def test_a_fall_forfeits_the_longest_episode_but_a_goal_does_not():
     assert values.end_value(log(lengths, np.full(1650, -1.0)), -1.0) == pytest.approx(99)
 
 
+def test_the_stride_grows_with_the_noise_and_shrinks_where_falls_are_few():
+    lengths, rewards = [600, 150, 300, 600], np.full(1650, 2.0)
+    strides = [values.stride(log(lengths, rewards), share) for share in (0, 0.1, 0.6, 1)]
+    np.testing.assert_allclose(strides, [(0, 0), (2 / 9, 4 / 3), (1.2, 2.5), (6.25, 2.5)])
+    assert values.stride(log(lengths, rewards, True), 0.6) == pytest.approx((0.36, 0.75))
+    assert values.stride(log(lengths, -rewards, True), 0.6) == (1.2, 2.5)  # these are goals
+
+
 def test_better_episodes_are_favoured_but_not_for_a_lucky_start():
     skill, luck = np.arange(200) % 4 == 0, np.random.default_rng(0).standard_normal(200)
     data = log([5] * 200, np.repeat(skill + 3 * luck, 5))
