@@ -24,8 +24,9 @@ def end_value(data: Dataset, mean_reward: float) -> float:
 
 
 def _forfeit(data: Dataset, mean_reward: float) -> float:
-    """The discount alone would price a fall at 100 steps' rewards, and a hopper would gladly pay that
-    for a lunge. So where longer episodes earn more, the rest of the longest one is forfeit too.
+    """Where longer episodes earn more, a true end also loses the rest of the longest one.
+
+    The discount alone prices a fall at 100 steps' rewards, which a hopper gladly pays for a lunge.
     """
     episodes = data.training_episodes
     lengths, returns = np.diff(data.episode_starts)[episodes], data.episode_returns[episodes]
