@@ -13,6 +13,7 @@ from torch import Tensor
 from cdt_fast.acting.logged import scaled_rows
 from cdt_fast.data import stretches
 from cdt_fast.data.draws import Draws
+from cdt_fast.data.holdout import LONG_EPISODE
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine.regression import ROWS, Regression, answers
@@ -26,7 +27,7 @@ from cdt_fast.training.plan import Plan
 
 MOST_STEPS, STEPS_A_POLICY_STEP = 10_000, 15  # only a very short run gets fewer
 ROUND_STEPS, RUN_STEPS = 50, 32
-LONG_EPISODE, STRETCH_STEPS = 1_000, 200
+STRETCH_STEPS = 200
 
 
 def critic_for(plan: Plan, resumed: Path | None, reporter: Reporter) -> Critic:
