@@ -30,10 +30,11 @@ endif()
 # The CPU kernels: one source, compiled for each SIMD level; the module chooses when it loads.
 option(CDT_SANITIZE "AddressSanitizer, and all vector widths on the baseline instructions" OFF)
 find_package(OpenMP COMPONENTS CXX)
-target_sources(_C PRIVATE csrc/cpu/bindings.cpp)
+target_sources(_C PRIVATE csrc/cpu/bindings.cpp csrc/cpu/support.cpp)
 
 function(add_simd_level name lanes)
-  set(sources add_norm attention embed heads matmul optimizer relu)
+  set(sources add_norm attention embed heads matmul optimizer relu
+      trunk_backward trunk_forward trunk_weights)
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

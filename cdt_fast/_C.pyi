@@ -1,9 +1,10 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 HAS_CUDA: bool
-IS_AMD: bool
+HAS_BF16: bool  # the processor has
 SIMD_LEVELS: dict[str, Any]  # slowest first; each has the functions of csrc/cpu/kernels.inc
 
 class Sampler:
@@ -25,3 +26,4 @@ class Sampler:
 def fill_returns_to_go(
     rewards: np.ndarray, episode_starts: np.ndarray, out: np.ndarray
 ) -> None: ...
+def with_threads_asleep(function: Callable[[], Any], /) -> Any: ...

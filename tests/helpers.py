@@ -9,7 +9,7 @@ from cdt_fast import _C
 from cdt_fast.config import TrainConfig
 from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.method.networks import Architecture
-from cdt_fast.ops.cpu.matmul import default_library, libraries
+from cdt_fast.ops.cpu.matmul import libraries
 from cdt_fast.ops.interface import Batch
 from cdt_fast.training.trainer import Trainer
 
@@ -20,7 +20,7 @@ FAST_BACKENDS = [
     pytest.param("triton-layers", marks=pytest.mark.triton),
     pytest.param("triton-parts", marks=pytest.mark.triton),
     *(f"cpu-{level}" for level in _C.SIMD_LEVELS),
-    *(f"cpu-{library}" for library in libraries() if library != default_library()),
+    *(f"cpu-{library}" for library in libraries()[1:]),
 ]
 BACKENDS = ["reference", *FAST_BACKENDS]
 TINY = {"preset": "quick", "batch_size": 3, "context": 4, "width": 12, "layers": 2, "heads": 2}

@@ -20,7 +20,6 @@ from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Batch, Head, Weight
 
 HEADS = {"policy": proposed_actions, "reward": estimated_rewards}
-MATRICES = (".qkv", ".out", ".up", ".down")
 SMALL_WINDOWS = 2**14  # numbers in all; with more, recording again costs little beside the work
 
 
@@ -46,15 +45,12 @@ class Actor:
         weights: Mapping[str, Tensor],
         runtime: Runtime,
     ) -> None:
-        def weight(role: str, name: str) -> Weight:
-            value = weights[f"{role}.{name}"].to(runtime.device)
-            if runtime.matmul == "mkl" and name.endswith(MATRICES):
-                value = value.T.contiguous().T  # MKL packs it at each call, faster in this order
-            return Weight(value)
-
         def transformer(role: str) -> Transformer:
-            own = {name: weight(role, name) for name in weight_shapes(size, networks[role])}
-            return Transformer(size, networks[role], own, runtime.ops)
+            names = weight_shapes(size, networks[role])
+            own = {name: Weight(weights[f"{role}.{name}"].to(runtime.device)) for name in names}
+            network = Transformer(size, networks[role], own, runtime.ops)
+            network.trunk = runtime.ops.prepared(network.trunk, size.heads)
+            return network
 
         self.size, self.runtime = size, runtime
         self.networks = {role: transformer(role) for role in HEADS if role in networks}

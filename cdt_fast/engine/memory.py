@@ -28,14 +28,14 @@ def training_bytes(size: Architecture, settings: Settings, runtime: Runtime) -> 
     shapes = [
         x for network in variant.networks.values() for x in weight_shapes(size, network).values()
     ]
-    # Values, gradients and moments, and the copies made to record, save and refit.
-    floats = 12 * sum(map(math.prod, shapes))
+    # Values, gradients and moments, and the copies made to record, save and refit. With chunks,
+    # also the packed weights and each thread's gradients.
+    copies = 14 + runtime.ops.shards if _in_chunks(size, runtime) else 12
+    floats = copies * sum(map(math.prod, shapes))
     # The tokens of a step in each pass whose activations are alive at once.
     passes = [len(x.reads) for x in variant.networks.values()] + [2] * variant.conservative
-    a_layer = 18 if runtime.ops.splits(size.trunk) else 12  # whole layers keep their gradients too
-    pooling = 1.4 if runtime.taped else 1  # a tape keeps spare buffers of each size
-    kept = (a_layer * size.layers + 5) * pooling
     for kinds in passes:
+        kept = _vectors_kept(size, runtime, kinds)
         floats += _pass_floats(size, runtime, settings.batch_size, kinds * size.context, kept)
     return 4 * floats + 48 * settings.steps
 
@@ -43,7 +43,25 @@ def training_bytes(size: Architecture, settings: Settings, runtime: Runtime) -> 
 def acting_bytes(size: Architecture, episodes: int, runtime: Runtime) -> int:
     has_laps = size.time_steps > 1
     tokens = 3 * (min(size.context, size.time_steps) if has_laps else size.context)
-    return 4 * _pass_floats(size, runtime, episodes, tokens, kept=12, layers=min(size.layers, 2))
+    at_once = min(episodes, runtime.ops.shards) if _in_chunks(size, runtime) else episodes
+    waiting = (episodes - at_once) * tokens * (size.observation_dim + size.action_dim)
+    floats = _pass_floats(size, runtime, at_once, tokens, kept=12, layers=min(size.layers, 2))
+    return 4 * (floats + waiting)
+
+
+def _in_chunks(size: Architecture, runtime: Runtime) -> bool:
+    return runtime.taped and runtime.ops.runs_whole(size.trunk)
+
+
+def _vectors_kept(size: Architecture, runtime: Runtime, kinds: int) -> float:
+    """Of the model's width, for each token of a pass that is trained."""
+    if _in_chunks(size, runtime):  # as in `csrc/cpu/chunk.h`, and the result with its gradient
+        keys, queried = 1 if size.heads == 1 else 3, size.layers - 1 + 1 / kinds
+        padding = 1 + 16 / size.width
+        return (1 + keys * size.layers + 7 * queried + 4 / kinds) * padding
+    a_layer = 18 if runtime.ops.splits(size.trunk) else 12  # whole layers keep their gradients too
+    pooling = 1.4 if runtime.taped else 1  # a tape keeps spare buffers of each size
+    return (a_layer * size.layers + 5) * pooling
 
 
 def _pass_floats(

@@ -23,7 +23,8 @@ class Recorder:
     """Stands in for an op set, and keeps a copy of each call's arguments."""
 
     def __init__(self, ops: Ops) -> None:
-        self.ops, self.shards, self.splits = ops, ops.shards, ops.splits
+        self.ops, self.shards = ops, ops.shards
+        self.splits, self.runs_whole = ops.splits, ops.runs_whole
         self.calls: list[Call] = []
 
     def __getattr__(self, op: str) -> Callable[..., Any]:

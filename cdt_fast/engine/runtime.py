@@ -14,10 +14,12 @@ import torch
 from cdt_fast import _C
 from cdt_fast.errors import InputError
 from cdt_fast.ops.cpu.kernels import CpuKernels
-from cdt_fast.ops.cpu.matmul import default_library, has_bf16, libraries
-from cdt_fast.ops.fused import FusedOps, LayerOps
+from cdt_fast.ops.cpu.matmul import has_bf16, libraries
+from cdt_fast.ops.cpu.trunk import TrunkKernels
+from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Ops, TrunkSize
 from cdt_fast.ops.reference import ReferenceOps
+from cdt_fast.ops.whole import ChunkOps, LayerOps
 
 GPU_SHARDS = 128  # about one program for each multiprocessor of a large GPU
 INTERPRETER_SHARDS = 2  # it runs programs one after another
@@ -56,6 +58,9 @@ class Runtime:
         return self.device.type == "cpu" and self.backend == "triton"
 
     def for_evaluation(self) -> "Runtime":
+        """On a CPU that is fp32, in which `Policy.load` acts."""
+        if self.taped and self.precision == "bf16":
+            return cpu_runtime("fp32", "auto", self.simd)
         return choose_runtime("cpu") if self.simulated else self
 
     def describe(self) -> str:
@@ -140,19 +145,23 @@ def choose_runtime(
         raise InputError(f"the back end must be auto, triton, cpu or reference, not {backend!r}.")
     if on_gpu:
         raise InputError(f"--backend cpu cannot run on {where}.")
-    return _cpu_runtime(precision, matmul)
+    return cpu_runtime(precision, matmul)
 
 
-def _cpu_runtime(precision: str, matmul: str) -> Runtime:
-    levels = list(_C.SIMD_LEVELS)
-    simd = os.environ.get("CDT_FAST_SIMD") or levels[-1]
+def cpu_runtime(precision: str, matmul: str, simd: str | None = None) -> Runtime:
+    """Takes bf16 on trust: where the processor has none, its rounding is emulated."""
+    levels, threads = list(_C.SIMD_LEVELS), torch.get_num_threads()
+    simd = simd or os.environ.get("CDT_FAST_SIMD") or levels[-1]
     if simd not in levels:
         raise InputError(f"CDT_FAST_SIMD is {simd!r}; this processor runs {', '.join(levels)}.")
     if matmul == "auto":
-        matmul = "onednn" if precision == "bf16" else default_library()
+        matmul = libraries()[0]
     if matmul not in libraries():
         raise InputError(f"--matmul {matmul}: this PyTorch has only {', '.join(libraries())}.")
-    ops = FusedOps(CpuKernels(simd, matmul, precision, shards=torch.get_num_threads()))
+    if matmul == "mm":  # C++ cannot call it, so the trunk runs part by part
+        ops = FusedOps(CpuKernels(simd, matmul, threads))
+    else:
+        ops = ChunkOps(TrunkKernels(simd, matmul, threads, precision))
     return Runtime(torch.device("cpu"), "cpu", precision, ops, simd, matmul)
 
 

@@ -1,4 +1,4 @@
-"""Before training on a GPU, checks the fast path against the reference ops."""
+"""Before training, checks the fast path against the reference ops."""
 
 import dataclasses
 from typing import NoReturn, cast
@@ -128,10 +128,14 @@ def check_regression(runtime: Runtime, inputs: int, actions: int) -> None:
 
 
 def check_equations(runtime: Runtime) -> None:
-    """A function in `method/losses.py` may have been changed, while its kernel stayed."""
+    """A function in `method/losses.py` may have been changed, while its kernel stayed.
+
+    In bf16 the trunk is checked too, since each kind of processor gets products of its own.
+    """
     if not runtime.taped:  # on a GPU `self_check` sees to it, at the run's own size
         return
-    size = Architecture(3, 2, context=4, width=8, layers=1, heads=1, time_steps=4)
+    ops, width = ({*FUSED, "trunk"}, 72) if runtime.precision == "bf16" else ({*FUSED}, 8)
+    size = Architecture(3, 2, context=4, width=width, layers=1, heads=1, time_steps=4)
     generator = torch.Generator().manual_seed(0)
     shapes = (4, 4), (4, 4, 3), (4, 4, 2), (4, 4)
     fields = [torch.randn(x, generator=generator, dtype=torch.float32) for x in shapes]
@@ -140,7 +144,7 @@ def check_equations(runtime: Runtime) -> None:
     learner = Learner(size, Settings(steps=1), cast(Ops, recorder), runtime.device)
     shake(learner)
     learner.step(Batch._make([*fields, counts, counts + 1]))
-    _check_calls([x for x in recorder.calls if x.op in FUSED], size, runtime)
+    _check_calls([x for x in recorder.calls if x.op in ops], size, runtime)
 
 
 def fail(place: str, detail: str) -> NoReturn:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cdt_fast import _C
 from cdt_fast.acting.policy import Policy
 from cdt_fast.config import LIMITS
-from cdt_fast.envs.simulators import Simulator, open_simulator
+from cdt_fast.envs.simulators import EnvPoolSimulator, Simulator, open_simulator
 from cdt_fast.envs.tasks import Task
 
 
@@ -31,10 +33,12 @@ def rollout(
     running = np.arange(count)
     observations = simulator.reset(running)
     policy.reset(target_return)
+    shares_cores = policy.runtime.taped and isinstance(simulator, EnvPoolSimulator)
     while len(running):
         if check is not None:
             check()
-        observations, rewards, done = simulator.step(policy.act(observations), running)
+        step = partial(simulator.step, policy.act(observations), running)
+        observations, rewards, done = _C.with_threads_asleep(step) if shares_cores else step()
         returns[running] += rewards
         lengths[running] += 1
         policy.observe(rewards)

@@ -115,7 +115,7 @@ class Transformer:
             return [weights[f"{prefix}.{name}"] for name in names]
 
         self.size, self.network, self.next_dropout = size, network, next_dropout
-        self.run = ops.trunk if ops.splits(size.trunk) else partial(trunk_by_parts, ops)
+        self.run = ops.trunk if ops.runs_whole(size.trunk) else partial(trunk_by_parts, ops)
         self.head = Head(*named("head", "weight", "bias"))
         blocks = tuple(
             Block(

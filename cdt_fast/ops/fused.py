@@ -1,17 +1,17 @@
 """Differentiable ops made of a back end's kernels and library matrix products.
 
-Autograd only routes the activations' gradients. Weights' gradients go straight to their sinks in
-the optimiser's flat buffers, so nothing is zeroed, accumulated or copied for a weight used once.
+Weights' gradients go straight to their sinks in the optimiser's flat buffers, so nothing is zeroed,
+accumulated or copied for a weight used once.
 The losses are twins of the functions of the same names in `method/losses.py`.
 """
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cdt_fast.errors import InputError
+from cdt_fast.ops.attach import attach
 from cdt_fast.ops.interface import (
     AdamState,
     Attention,
@@ -28,67 +28,8 @@ from cdt_fast.ops.interface import (
     Weight,
     tokens_per_step,
 )
-from cdt_fast.ops.kernels import Attended, Embedded, Kernels, LayerKernels
+from cdt_fast.ops.kernels import Attended, Embedded, Kernels
 from cdt_fast.ops.parts import trunk_by_parts
-
-Backward = Callable[..., tuple[Tensor | None, ...]]
-
-
-class _Node(torch.autograd.Function):
-    """Attaches outputs that are already computed to their inputs, with a closure as backward."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, backward: Backward, outputs: tuple[Tensor, ...], read: Any, *inputs: Tensor
-    ) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.run = backward
-        ctx.save_for_backward(*read)
-        # Aliases: the closure holds the originals, which must not hold this node in turn.
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        _ = ctx.saved_tensors  # raises if one has changed since, or on a second pass
-        run, ctx.run = ctx.run, None  # frees the saved activations as the pass goes
-        return None, None, None, *run(*grads)
-
-
-def _attach(
-    backward: Backward,
-    outputs: tuple[Tensor, ...],
-    inputs: tuple[Tensor, ...],
-    weights: Any,
-    read: tuple[Tensor, ...] = (),
-) -> tuple[Tensor, ...]:
-    """`backward` gives the gradients of `inputs`, and overwrites the sinks of `weights`.
-
-    It may also `read` tensors that the caller holds, and so could change.
-    """
-    if not torch.is_grad_enabled():
-        return outputs
-    weights = list(_leaves(weights))
-
-    def adding(*grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        earlier = [(x.live_sink, x.live_sink.clone()) for x in weights if x.is_written]
-        d_inputs = backward(*grads)
-        for sink, part in earlier:
-            sink.add_(part)
-        for weight in weights:
-            if weight.written is not None:
-                weight.written.add(id(weight.sink))
-        return *d_inputs, *[None] * len(weights)
-
-    values = [weight.value for weight in weights]
-    return _Node.apply(adding, outputs, (*read, *values), *inputs, *values)
-
-
-def _leaves(weights: Any) -> Iterator[Weight]:
-    if isinstance(weights, Weight):
-        yield weights
-    else:
-        for part in weights:
-            yield from _leaves(part)
 
 
 def _head_inputs(x: Tensor, head: Head, batch: Batch, outputs: int, copies: int = 1) -> Any:
@@ -111,7 +52,7 @@ def _flat(x: Tensor) -> Tensor:
     return x.detach().view(-1, x.shape[-1])
 
 
-def _action_rows(batch: Batch, weights: Embedding) -> Tensor:
+def action_rows(batch: Batch, weights: Embedding) -> Tensor:
     """[A, W]: the part of the embedding that reads the actions."""
     kinds = tokens_per_step(batch, weights)
     return weights.inputs.value.detach()[-kinds - batch.actions.shape[2] : -kinds]
@@ -128,6 +69,12 @@ class FusedOps:
 
     def splits(self, size: TrunkSize) -> int:
         return 0
+
+    def runs_whole(self, size: TrunkSize) -> bool:
+        return False
+
+    def prepared(self, weights: Trunk, heads: int) -> Trunk:
+        return weights
 
     def _embedded(self, batch: Batch, copies: int, weights: Embedding) -> Embedded:
         k, (windows, steps) = self.kernels, batch.rewards.shape
@@ -170,11 +117,11 @@ class FusedOps:
                 k.time_backward(batch, d_raw, weights.time.sink)
             if not wants_d_actions:
                 return (None,)
-            action_rows = Weight(_action_rows(batch, weights))
-            d_actions = self._linear(Read(kinds - 1, kinds).rows(d_raw), action_rows)
+            matrix = Weight(action_rows(batch, weights))
+            d_actions = self._linear(Read(kinds - 1, kinds).rows(d_raw), matrix)
             return (d_actions.view(batch.actions.shape),)
 
-        stream, normed = _attach(backward, (saved.stream, normed), actions[:1], (weights, norm))
+        stream, normed = attach(backward, (saved.stream, normed), actions[:1], (weights, norm))
         return stream, normed
 
     def attention(
@@ -213,7 +160,7 @@ class FusedOps:
                 self._linear_backward(read.rows(x_rows), to_q, d_q, add_to=read.rows(d_x))
             return (d_x.view(shape),)
 
-        return _attach(backward, (y,), (x,), weights)[0]
+        return attach(backward, (y,), (x,), weights)[0]
 
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
         x_rows, shape = _flat(x), x.shape
@@ -228,7 +175,7 @@ class FusedOps:
             return (self._linear_backward(x_rows, weights.up, d_hidden).view(shape),)
 
         y = self._linear(hidden, weights.down).view(*shape[:-1], -1)
-        return _attach(backward, (y,), (x,), weights)[0]
+        return attach(backward, (y,), (x,), weights)[0]
 
     def add_norm(
         self,
@@ -253,7 +200,7 @@ class FusedOps:
             )
             return d_stream, d_stream if d_branch is None else d_branch
 
-        new_stream, normed = _attach(backward, (total, normed), (stream, branch), (bias, norm))
+        new_stream, normed = attach(backward, (total, normed), (stream, branch), (bias, norm))
         return new_stream, normed
 
     def _pull(self, grad: Tensor | None, like: Tensor) -> Tensor:
@@ -273,7 +220,7 @@ class FusedOps:
             k.action_backward(x, head, batch, actions, d_actions, self._pull(d_error, error), d_x)
             return (d_x,)
 
-        proposed, shares = _attach(backward, (actions, error), (x,), head, (x, actions))
+        proposed, shares = attach(backward, (actions, error), (x,), head, (x, actions))
         return proposed, shares
 
     def _reward_head(self, x: Tensor, head: Head, batch: Batch, fit: bool) -> tuple[Tensor, Tensor]:
@@ -287,7 +234,7 @@ class FusedOps:
             k.reward_backward(x, head, batch, fit, rewards, d_term, d_hinge, d_x)
             return (d_x,)
 
-        term, hinge = _attach(backward, tuple(shares), (x,), head, (x,))
+        term, hinge = attach(backward, tuple(shares), (x,), head, (x,))
         return term, hinge
 
     def reward_loss(self, x: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -307,50 +254,3 @@ class FusedOps:
         schedule: Schedule,
     ) -> None:
         self.kernels.finish_step(metrics, totals, constraint, schedule)
-
-
-class LayerOps(FusedOps):
-    """Runs a trunk a whole layer at a time, where its size allows."""
-
-    kernels: LayerKernels
-
-    def splits(self, size: TrunkSize) -> int:
-        return self.kernels.splits(size)
-
-    def trunk(
-        self,
-        batch: Batch,
-        actions: tuple[Tensor, ...],
-        weights: Trunk,
-        heads: int,
-        read: Read,
-        dropout: Dropout,
-    ) -> Tensor:
-        k, embedding = self.kernels, weights.embedding
-        tokens = self._embedded(batch, len(actions), embedding)
-        k.embed_forward(batch, actions, embedding, None, dropout, tokens, None)
-        sequences, length, width = tokens.stream.shape
-        out = k.empty(sequences, length // read.stride, width)
-        saved = k.layers_forward(
-            tokens.stream, weights, read, dropout, out, torch.is_grad_enabled()
-        )
-        if saved is None:
-            return out
-        if self.relu_outputs is not None:
-            *earlier, last = saved.hidden.unflatten(1, (sequences, length))
-            self.relu_outputs += [*earlier, last[:, read.first :: read.stride]]
-        wants_d_actions = actions[0].requires_grad
-
-        def backward(d_out: Tensor) -> tuple[Tensor | None]:
-            d_stream, factors = k.layers_backward(saved, weights, read, dropout, d_out.contiguous())
-            d_raw = k.empty(*d_stream.shape)
-            d_actions = k.empty(*batch.actions.shape) if wants_d_actions else None
-            k.embed_backward(
-                tokens, embedding.norm, None, dropout, d_stream, None, d_raw,
-                _action_rows(batch, embedding), d_actions,
-            )  # fmt: skip
-            if weights.trained:
-                k.weight_gradients(batch, weights, tokens, d_raw, factors)
-            return (d_actions,)
-
-        return _attach(backward, (out,), actions[:1], weights)[0]

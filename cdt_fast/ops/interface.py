@@ -33,7 +33,7 @@ class Weight(NamedTuple):
     Plain ops give their part through autograd. Fused ops write `sink`: the first use in a backward
     pass overwrites it, and later ones add. A matrix's sink is its gradient. A vector's is
     [shards, *shape]: partial sums that the optimiser adds in a fixed order, which needs no float
-    atomics. Under the `trunk` op, all weights but the embedding's norm have [splits, *shape].
+    atomics. With `Ops.splits`, all a trunk's weights but the embedding's norm are [splits, *shape].
     """
 
     value: Tensor
@@ -83,6 +83,7 @@ class Trunk(NamedTuple):
     embedding: Embedding
     blocks: tuple[Block, ...]
     last_norm: Weight
+    packed: Tensor | None = None  # from `Ops.prepared`
 
     @property
     def trained(self) -> bool:
@@ -181,7 +182,13 @@ class Ops(Protocol):
     """How many partial sums a vector's gradient is written as."""
 
     def splits(self, size: TrunkSize) -> int:
-        """The same under the `trunk` op; 0 if such a network runs as `ops.parts` has it instead."""
+        """The same for the weights of such a network's `trunk` op; 0 if it keeps to `shards`."""
+
+    def runs_whole(self, size: TrunkSize) -> bool:
+        """Whether such a network gets the `trunk` op, or runs as `ops.parts` has it."""
+
+    def prepared(self, weights: Trunk, heads: int) -> Trunk:
+        """For many passes without gradients, while the weights stay as they are."""
 
     def trunk(
         self,
@@ -231,7 +238,7 @@ class Ops(Protocol):
         """Clip the gradient by its norm and take one AdamW step."""
 
 
-OPS = tuple(name for name in vars(Ops) if not name.startswith("_") and name != "splits")
+OPS = ("trunk", "embed", "attention", "mlp", "add_norm", "adamw")
 
 
 def tokens_per_step(batch: Batch, weights: Embedding) -> int:

@@ -4,6 +4,7 @@ A kernel writes every element of its outputs and of the sinks of its unfrozen we
 contiguous unless a shape says "rows", which allows a stride between rows.
 """
 
+import enum
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -45,6 +46,26 @@ class Passed(NamedTuple):
     hidden: Tensor  # [L, S * T rows, 4W]: the part of `inputs` that the ReLU gave
     qkv: Tensor  # [L, S * T, 3W]
     softmax: Tensor
+
+
+class Use(enum.IntEnum):
+    """What a trunk's weights are packed for."""
+
+    ONE_PASS = 0
+    TRAINING = 1  # a pass and its backward pass
+    ACTING = 2  # many passes without dropout
+
+
+class Pass(NamedTuple):
+    """The arguments of `Ops.trunk`, with the weights packed for `use`."""
+
+    batch: Batch
+    actions: tuple[Tensor, ...]
+    weights: Trunk
+    heads: int
+    read: Read
+    dropout: Dropout
+    use: Use
 
 
 class Kernels(Protocol):
@@ -227,3 +248,20 @@ class LayerKernels(Kernels, Protocol):
         d_raw: Tensor,
         factors: tuple[Tensor, ...],
     ) -> None: ...
+
+
+class ChunkKernels(Kernels, Protocol):
+    """What a back end adds to take a few sequences through the whole trunk at once."""
+
+    def pack(self, weights: Trunk, heads: int, use: Use) -> Tensor:
+        """For `Trunk.packed`, which the passes need."""
+
+    def trunk_forward(self, this: Pass) -> tuple[Tensor, Tensor | None]:
+        """[S, Q, W], and in training all that the backward pass needs."""
+
+    def trunk_backward(
+        self, this: Pass, saved: Tensor, d_out: Tensor, d_actions: Tensor | None
+    ) -> None: ...
+
+    def saved_hidden(self, this: Pass, saved: Tensor) -> list[Tensor]:
+        """What each block's ReLU gave: [S, T or Q, 4W]."""

@@ -20,6 +20,7 @@ from cdt_fast.ops.interface import (
     Mlp,
     Read,
     Schedule,
+    Trunk,
     TrunkSize,
     Weight,
     tokens_per_step,
@@ -55,6 +56,12 @@ class ReferenceOps:
 
     def splits(self, size: TrunkSize) -> int:
         return 0
+
+    def runs_whole(self, size: TrunkSize) -> bool:
+        return False
+
+    def prepared(self, weights: Trunk, heads: int) -> Trunk:
+        return weights
 
     def embed(
         self,

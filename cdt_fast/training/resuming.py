@@ -8,10 +8,8 @@ import torch
 
 from cdt_fast import _C
 from cdt_fast.config import CHOICES, TrainConfig, flag
-from cdt_fast.engine.runtime import Runtime, choose_runtime
+from cdt_fast.engine.runtime import Runtime, choose_runtime, cpu_runtime
 from cdt_fast.errors import InputError
-from cdt_fast.ops.cpu.kernels import CpuKernels
-from cdt_fast.ops.fused import FusedOps
 
 # Their defaults differ between releases or machines, or would change with an extension.
 KEPT = ("holdout", "alpha_min", "target_return", "preset", "steps", "warmup_steps")
@@ -66,8 +64,7 @@ def run_runtime(config: TrainConfig, saved: Mapping[str, Any]) -> Runtime:
             "Resume with the flags that started it."
         )
     if (simd := saved["simd"]) != runtime.simd and simd in _C.SIMD_LEVELS:
-        kernels = CpuKernels(simd, saved["matmul"], runtime.precision, runtime.ops.shards)
-        runtime = dataclasses.replace(runtime, ops=FusedOps(kernels), simd=simd)
+        return cpu_runtime(runtime.precision, saved["matmul"], simd)
     return runtime
 
 

@@ -1,6 +1,9 @@
 // Exposes each SIMD level that this processor can run as a submodule of kernels.
 #include <pybind11/pybind11.h>
 
+#include <future>
+#include <string_view>
+#include <thread>
 #include <tuple>
 #include <type_traits>
 
@@ -42,15 +45,33 @@ struct Argument<Dropout> : StructArgument<Dropout, const int64_t*, uint32_t, int
 template <>
 struct Argument<Weight> : StructArgument<Weight, In, float*, int64_t> {};
 template <>
-struct Argument<Blas> : StructArgument<Blas, decltype(Blas::sgemm), decltype(Blas::set_threads)> {};
+struct Argument<Library>
+    : StructArgument<Library, Library::Microkernel, Library::Microkernel, void (*)(bool),
+                     decltype(Library::sgemm), int (*)(int)> {};
 template <>
-struct Argument<Matrix> : StructArgument<Matrix, In, int, bool> {};
+struct Argument<Matrix> : StructArgument<Matrix, In, int64_t, bool> {};
 template <>
 struct Argument<Batch>
     : StructArgument<Batch, In, In, In, In, const int32_t*, const int32_t*, int, int, int, int> {};
 template <>
 struct Argument<Attention>
-    : StructArgument<Attention, In, int64_t, In, int64_t, float*, int, int, int, int, int, int> {};
+    : StructArgument<Attention, float*, int64_t, float*, int64_t, float*, int, int, int, int, int, int> {};
+// Bytes that hold the blocks' fields: a tuple for each weight would slow acting down.
+template <>
+struct Argument<const Block*> {
+  using Passed = std::string_view;
+  static const Block* from(Passed bytes) { return reinterpret_cast<const Block*>(bytes.data()); }
+};
+template <>
+struct Argument<Use> {
+  using Passed = int;
+  static Use from(int value) { return Use(value); }
+};
+template <>
+struct Argument<Trunk> : StructArgument<Trunk, Library, bool, Use, Weight, Weight, Weight,
+                                        const Block*, Weight, int, int, int, int, int> {};
+template <>
+struct Argument<Pass> : StructArgument<Pass, Batch, In, In, int, int, int, Dropout> {};
 
 template <class Result, class... Args>
 void bind(py::module_& level, const char* name, Result (*kernel)(Args...)) {
@@ -58,6 +79,28 @@ void bind(py::module_& level, const char* name, Result (*kernel)(Args...)) {
       name,
       [kernel](typename Argument<Args>::Passed... args) { return kernel(Argument<Args>::from(args)...); },
       py::call_guard<py::gil_scoped_release>());
+}
+
+// OpenMP's threads spin for milliseconds after their work, on cores that `function` may need.
+py::object with_threads_asleep(const py::function& function) {
+  py::object result;
+  void* failure = nullptr;
+  std::promise<void> finish;
+  const std::shared_future<void> finished = finish.get_future();
+  const auto caller = std::this_thread::get_id();
+#pragma omp parallel
+  if (std::this_thread::get_id() == caller) {
+    try {
+      result = function();
+    } catch (const std::exception&) {
+      keep_exception(&failure);
+    }
+    finish.set_value();
+  } else {
+    finished.wait();
+  }
+  if (failure) throw_kept(failure);
+  return result;
 }
 
 }  // namespace
@@ -71,25 +114,29 @@ void bind(py::module_& level, const char* name, Result (*kernel)(Args...)) {
     CDT_BIND_PAIR(LEVEL, add_norm), CDT_BIND_PAIR(LEVEL, action), CDT_BIND_PAIR(LEVEL, reward); \
     CDT_BIND(LEVEL, time_backward), CDT_BIND(LEVEL, adamw), CDT_BIND(LEVEL, update_alpha);     \
     CDT_BIND(LEVEL, add_up), CDT_BIND(LEVEL, count_step);                                      \
-    CDT_BIND(LEVEL, matmul_by_rows), CDT_BIND(LEVEL, matmul_by_sum), CDT_BIND(LEVEL, lanes);   \
+    CDT_BIND(LEVEL, matmul), CDT_BIND(LEVEL, lanes), CDT_BIND_PAIR(LEVEL, trunk);              \
+    CDT_BIND(LEVEL, packed_size), CDT_BIND(LEVEL, saved_size), CDT_BIND(LEVEL, sums_size);     \
+    CDT_BIND(LEVEL, pack_trunk), CDT_BIND(LEVEL, unpack_gradients);                            \
+    CDT_BIND(LEVEL, saved_hidden);                                                             \
     levels[#LEVEL] = level;                                                                    \
   }
 
 void bind_cpu_kernels(py::module_& module) {
   py::dict levels;  // slowest first
-  bool is_amd = false;
+  bool has_bf16 = false;
   CDT_BIND_LEVEL(portable)
 #if defined(CDT_EMULATE_LEVELS)
   CDT_BIND_LEVEL(avx2)
   CDT_BIND_LEVEL(avx512)
 #elif defined(CDT_X86)
-  is_amd = __builtin_cpu_is("amd");
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) CDT_BIND_LEVEL(avx2)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) CDT_BIND_LEVEL(avx512)
+  has_bf16 = __builtin_cpu_supports("avx512bf16");  // as have all processors with AMX
 #endif
+  module.attr("HAS_BF16") = has_bf16;
   module.attr("SIMD_LEVELS") = levels;
-  module.attr("IS_AMD") = is_amd;
+  module.def("with_threads_asleep", &with_threads_asleep);
 }
 
 }  // namespace cdt

@@ -4,10 +4,19 @@
 
 int lanes();
 
-void matmul_by_rows(int shards, Blas blas, int m, int n, int k, Matrix a, Matrix b, float* c,
-                    int c_stride, bool add);
-void matmul_by_sum(int shards, Blas blas, int m, int n, int k, Matrix a, Matrix b, float* c,
-                   float* partials);
+void matmul(int shards, Library library, int m, int n, int k, Matrix a, Matrix b, float* c,
+            int64_t c_stride, bool add);
+
+// Sizes are in floats. `saved` is for training alone, and `sums` is null for frozen weights.
+int64_t packed_size(Trunk trunk);
+int64_t saved_size(int shards, Trunk trunk, Pass pass);
+int64_t sums_size(Trunk trunk);
+void pack_trunk(int shards, Trunk trunk, float* packed);
+void trunk_forward(int shards, Trunk trunk, Pass pass, float* packed, float* saved, float* out);
+void trunk_backward(int shards, Trunk trunk, Pass pass, float* packed, float* saved,
+                    const float* d_out, float* sums, float* d_steps, float* d_actions);
+void unpack_gradients(int shards, Trunk trunk, float* sums);
+void saved_hidden(int shards, Trunk trunk, Pass pass, float* saved, int layer, float* hidden);
 
 void embed_forward(int shards, Batch batch, const float* actions, const float* second_actions,
                    int kinds, int width, const float* matrix, const float* time, int time_rows,

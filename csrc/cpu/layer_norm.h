@@ -13,9 +13,9 @@ CDT_INLINE float row_mean(const float* x, int width) {
   return sum(total) / width;
 }
 
-// Hands each part of the result to emit(at, y).
+// Hands each part of the row less its mean, times a scale, to emit(at, unit). Returns that scale.
 template <class Emit>
-CDT_INLINE void layer_norm(const float* x, const float* norm, int width, Emit emit) {
+CDT_INLINE float normalise(const float* x, int width, Emit emit) {
   const float mean = row_mean(x, width);
   Floats squares{};
   across(width, [&](auto at) {
@@ -23,9 +23,25 @@ CDT_INLINE void layer_norm(const float* x, const float* norm, int width, Emit em
     squares += centred * centred;
   });
   const float scale = 1 / __builtin_sqrtf(sum(squares) / width + kNormEpsilon);
+  across(width, [&](auto at) { emit(at, (at.load(x) - mean) * scale); });
+  return scale;
+}
+
+template <class T, class Emit>
+CDT_INLINE void normalise_backward(const T* unit, float scale, const float* d_unit, int width, Emit emit) {
+  Floats pulls{}, moments{};
   across(width, [&](auto at) {
-    emit(at, (at.load(x) - mean) * scale * at.load(norm) + at.load(norm + width));
+    pulls += at.load(d_unit);
+    moments += at.load(d_unit) * at.load(unit);
   });
+  const float share = scale / width, mean_pull = sum(pulls) * share, mean_moment = sum(moments) * share;
+  across(width, [&](auto at) { emit(at, at.load(d_unit) * scale - mean_pull - at.load(unit) * mean_moment); });
+}
+
+// Hands each part of the result to emit(at, y).
+template <class Emit>
+CDT_INLINE float layer_norm(const float* x, const float* norm, int width, Emit emit) {
+  return normalise(x, width, [&](auto at, Floats unit) { emit(at, unit * at.load(norm) + at.load(norm + width)); });
 }
 
 // Hands each part of x's gradient to emit(at, d_x), which may overwrite that part of d_y.

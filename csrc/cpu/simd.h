@@ -25,6 +25,8 @@ constexpr int kLanes = CDT_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes), aligned(2)));
+using Bf16 = uint16_t;  // rows of these have room for whole vectors
 
 template <class T>
 CDT_INLINE T lesser(T a, T b) {
@@ -53,6 +55,45 @@ CDT_INLINE float sum(Floats x) {
   return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
+// To the nearest bf16, ties to even, in each word's high half.
+CDT_INLINE Words rounded(Floats x) {
+  const Words bits = (Words)x;
+  return x == x ? (bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u : Words{} + 0x7FC00000u;
+}
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  CDT_INLINE T* operator[](int64_t row) const { return data + row * stride; }
+  Rows from(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
+  Rows every(int step, int first) const { return {data + first * stride, stride * step}; }
+  operator Rows<const T>() const { return {data, stride}; }
+};
+
+// Whole cache lines, and an odd number of them, so that a column's lines spread over the cache.
+template <class T>
+CDT_INLINE int64_t pitch(int columns) {
+  constexpr int kLine = 64 / sizeof(T);
+  return ((columns + kLine - 1) / kLine | 1) * kLine;
+}
+
+// Hands out the thread's buffers. A copy hands out those that come after, so a function that takes
+// it by value gives its own back as it returns.
+struct Scratch {
+  int taken = 0;
+
+  template <class T = float>
+  T* take(int64_t count) {
+    return static_cast<T*>(thread_buffer(taken++, count * sizeof(T)));
+  }
+  template <class T = float>
+  Rows<T> rows(int64_t count, int columns) {
+    return {take<T>(count * pitch<T>(columns)), pitch<T>(columns)};
+  }
+};
+
 // A place in a row. A kernel's body is written once against this, and serves the ragged end too.
 template <bool kWhole>
 struct Place {
@@ -70,6 +111,15 @@ struct Place {
     if (kWhole) *reinterpret_cast<Unaligned*>(row + column) = x;
     else memcpy(row + column, &x, 4 * count);
   }
+  CDT_INLINE Floats load(const Bf16* row) const {
+    Halves x;
+    memcpy(&x, row + column, sizeof x);
+    return (Floats)(__builtin_convertvector(x, Words) << 16);
+  }
+  // A whole vector, so that a row of odd length ends in the zero that completes its last pair.
+  CDT_INLINE void store(Bf16* row, Floats x) const {
+    *reinterpret_cast<Halves*>(row + column) = __builtin_convertvector(rounded(inside(x)) >> 16, Halves);
+  }
   CDT_INLINE void add(float* row, Floats x) const { store(row, load(row) + x); }
   CDT_INLINE Floats inside(Floats x) const {
     return kWhole ? x : (lane_numbers() < count ? x : Floats{});
@@ -82,6 +132,12 @@ CDT_INLINE void across(int width, Body body) {
   int column = 0;
   for (; column + kLanes <= width; column += kLanes) body(Whole{column});
   if (__builtin_expect(column < width, 0)) body(Place<false>{column, width - column});
+}
+
+CDT_INLINE float dot(const float* a, const float* b, int width) {
+  Floats total{};
+  across(width, [&](auto at) { total += at.load(a) * at.load(b); });
+  return sum(total);
 }
 
 // exp for x <= 0, to 2e-7. Results too small to matter are 0, since denormals are slow.
@@ -103,9 +159,9 @@ struct Mask {
   int32_t threshold;
   float gain;
 
-  explicit Mask(Dropout d)
+  explicit Mask(Dropout d, uint32_t offset = 0)
       : active(d.clock != nullptr),
-        key(active ? stream_key(d.clock[0], d.clock[1], d.site) : 0),
+        key(active ? stream_key(d.clock[0], d.clock[1], d.site + offset) : 0),
         threshold(d.threshold),
         gain(d.gain) {}
 
@@ -122,14 +178,20 @@ struct Mask {
 // same ones that PyTorch and its matrix libraries use. A result depends on `shards` alone.
 template <class Body>
 inline void in_shards(int shards, int64_t count, int64_t floats_each, Body body) {
+  void* failure = nullptr;
 #ifdef _OPENMP
   const int threads = count * floats_each < 16384 ? 1 : lesser(shards, omp_get_max_threads());
 #pragma omp parallel for num_threads(threads) schedule(static) if (threads > 1)
 #endif
   for (int shard = 0; shard < shards; ++shard) {
     Body own = body;  // a local copy keeps the captures in registers
-    own(shard, count * shard / shards, count * (shard + 1) / shards);
+    try {
+      own(shard, count * shard / shards, count * (shard + 1) / shards);
+    } catch (...) {
+      keep_exception(&failure);
+    }
   }
+  if (failure) throw_kept(failure);
   (void)floats_each;
 }
 

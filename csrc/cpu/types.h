@@ -29,26 +29,65 @@ struct Batch {
   int windows, steps, observation_dim, action_dim;
 };
 
-struct Blas {
+// Where matrix products come from: oneDNN's microkernel if it is given, and else MKL's sgemm.
+struct Library {
   using Int = const int*;
   using In = const float*;
+  using Microkernel = void (*)(int64_t m, int64_t n, int64_t k, int64_t a_stride, int64_t b_stride,
+                               int64_t c_stride, bool add, const void* a, const void* b, float* c,
+                               bool b_is_paired);
+  Microkernel fp32;
+  Microkernel bf16;  // if null, the same numbers come from fp32's products, slowly
+  void (*release_tiles)(bool);
   void (*sgemm)(const char*, const char*, Int, Int, Int, In, In, Int, In, Int, In, float*, Int);
   int (*set_threads)(int);  // for the calling thread alone; returns the earlier setting
 };
 
 struct Matrix {
   const float* data;
-  int stride;  // between rows as they are stored
+  int64_t stride;  // between rows as they are stored
   bool transposed;
 };
 
 struct Attention {
-  const float* q;  // rows of q_stride
+  float* q;  // rows of q_stride
   int64_t q_stride;
-  const float* kv;  // rows of kv_stride
+  float* kv;  // rows of kv_stride
   int64_t kv_stride;
   float* softmax;  // [sequences, heads, tokens, queries rounded up to whole vectors]
   int sequences, heads, head_dim, tokens, first, stride;
 };
+
+struct Block {
+  Weight attention_norm, qkv, qv_bias, out, out_bias, mlp_norm, up, up_bias, down, down_bias;
+};
+
+enum Use : int { kOnePass, kTraining, kActing };  // what the weights are packed for
+
+struct Trunk {
+  Library library;
+  bool bf16;
+  Use use;
+  Weight inputs, time, embed_norm;
+  const Block* blocks;
+  Weight last_norm;
+  int width, heads, layers, features, time_rows;
+};
+
+struct Pass {
+  Batch batch;
+  const float* actions;
+  const float* second_actions;  // null with one copy of the batch
+  int kinds, first, stride;
+  Dropout dropout;
+};
+
+// These are in support.cpp, so that all SIMD levels share them.
+
+// The calling thread's buffer of that number, which it keeps for later calls.
+void* thread_buffer(int number, int64_t bytes);
+// Nothing can be thrown across OpenMP. One keeps the exception in flight, and one throws it later.
+void keep_exception(void** kept);
+void throw_kept(void* kept);
 
 }  // namespace cdt

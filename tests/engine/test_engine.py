@@ -16,7 +16,8 @@ from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime
-from cdt_fast.ops.fused import FusedOps, LayerOps
+from cdt_fast.ops.fused import FusedOps
+from cdt_fast.ops.whole import LayerOps
 from tests.helpers import TRITON_DEVICE, VARIANTS, architecture, assert_same_tensors, tiny_trainer
 
 pytestmark = pytest.mark.triton

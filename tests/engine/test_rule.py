@@ -8,8 +8,8 @@ from cdt_fast.config import PRESETS, Settings
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime, choose_runtime
 from cdt_fast.errors import InputError
 from cdt_fast.method.learner import Learner
-from cdt_fast.ops.fused import LayerOps
 from cdt_fast.ops.interface import Batch
+from cdt_fast.ops.whole import LayerOps
 from cdt_fast.reporter import Reporter
 from cdt_fast.training.trainer import TrainConfig, Trainer
 from tests.helpers import TINY, TRITON_DEVICE, architecture, episodes, tiny_trainer

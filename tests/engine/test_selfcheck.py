@@ -95,7 +95,7 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     ],
 )
 def test_a_kernel_that_is_off_by_a_little_is_named(kernel, output, op, logs, monkeypatch):
-    right, engine = getattr(CpuKernels, kernel), tiny_trainer(logs).engine
+    right, engine = getattr(CpuKernels, kernel), tiny_trainer(logs, matmul="mm").engine
 
     def wrong(self, *args):
         right(self, *args)

@@ -11,12 +11,16 @@ from cdt_fast import _C
 from cdt_fast.engine import runtime
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.engine.selfcheck import shake
-from cdt_fast.errors import InputError
+from cdt_fast.errors import InputError, TrainingError
 from cdt_fast.ops.cpu import matmul, tape
 from cdt_fast.ops.cpu.kernels import CpuKernels
+from cdt_fast.ops.cpu.trunk import TrunkKernels
 from tests.helpers import VARIANTS, assert_same_tensors, tiny_trainer
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
+X86 = pytest.mark.skipif(
+    sys.platform != "linux" or "avx2" not in _C.SIMD_LEVELS, reason="needs Linux and AVX2"
+)
 QUICK = {"batch_size": 64, "context": 10, "width": 64, "heads": 1}
 
 
@@ -56,7 +60,7 @@ def test_a_limit_on_threads_is_respected(limit):
 
 @LINUX
 def test_a_steady_step_touches_no_new_memory(logs):
-    trainer = trained(logs, 10, **QUICK, matmul="mm")
+    trainer = trained(logs, 10, **QUICK)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     for _ in range(10):
         trainer.step()
@@ -99,17 +103,18 @@ def test_a_tape_reuses_a_block_only_when_no_view_of_it_is_left():
     tape.Tape().record(function)
 
 
-@pytest.mark.parametrize(
-    ("amd", "levels", "expected"),
-    [(True, ["avx2", "avx512"], "onednn"), (True, ["avx2"], "mkl"), (False, ["avx512"], "mkl")],
-)
-def test_the_matrix_library_follows_the_processor(amd, levels, expected, monkeypatch):
-    monkeypatch.setattr(_C, "IS_AMD", amd)
-    monkeypatch.setattr(_C, "SIMD_LEVELS", dict.fromkeys(levels))
-    monkeypatch.setattr(matmul, "libraries", lambda: ["mm", "mkl", "onednn"])
-    assert matmul.default_library() == expected
-    monkeypatch.setattr(matmul, "libraries", lambda: ["mm"])
-    assert matmul.default_library() == "mm"
+@X86
+def test_this_pytorch_has_every_library():
+    assert matmul.libraries() == ["onednn", "mkl", "mm"]
+
+
+def test_a_library_that_pytorch_lacks_or_has_switched_off_is_not_chosen(monkeypatch):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        assert "onednn" not in matmul.libraries()
+    monkeypatch.setattr(matmul, "_addresses", lambda name: ())
+    assert runtime.choose_runtime("cpu").matmul == "mm"
+    with pytest.raises(InputError, match="--matmul onednn: this PyTorch has only mm"):
+        runtime.choose_runtime("cpu", matmul="onednn")
 
 
 @pytest.mark.parametrize("library", matmul.libraries())
@@ -118,7 +123,7 @@ def test_the_matrix_library_follows_the_processor(amd, levels, expected, monkeyp
     ("rows", "inputs", "outputs"), [(1, 2, 2), (3, 1, 4), (251, 7, 1), (1999, 33, 515)]
 )
 def test_each_library_does_a_linear_layers_products(library, shards, rows, inputs, outputs):
-    kernels = CpuKernels("portable", library, "fp32", shards)
+    kernels = CpuKernels("portable", library, shards)
     generator = torch.Generator().manual_seed(0)
     shapes = (rows, 3, inputs), (outputs, inputs), (rows, outputs)
     tokens, weight, d_y = (torch.randn(shape, generator=generator) for shape in shapes)
@@ -133,7 +138,7 @@ def test_each_library_does_a_linear_layers_products(library, shards, rows, input
 
 
 def test_bf16_is_near_fp32_and_refused_without_hardware(logs, monkeypatch):
-    monkeypatch.setattr(runtime, "has_bf16", lambda: True)  # PyTorch emulates it where it must
+    monkeypatch.setattr(runtime, "has_bf16", lambda: True)  # emulated where it must be
     metrics = []
     for precision in ("fp32", "bf16"):
         trainer = tiny_trainer(logs, precision=precision, batch_size=32)
@@ -141,8 +146,13 @@ def test_bf16_is_near_fp32_and_refused_without_hardware(logs, monkeypatch):
         for _ in range(10):
             trainer.step()
         metrics.append(trainer.metrics())
-    assert metrics[1] != metrics[0]
+    assert metrics[1] != metrics[0] and trainer.policy().runtime.precision == "fp32"
     assert metrics[1] == pytest.approx(metrics[0], rel=0.02)
+
+    right = TrunkKernels.pack
+    monkeypatch.setattr(TrunkKernels, "pack", lambda *arguments: right(*arguments).neg_())
+    with pytest.raises(TrainingError, match="self-check failed in op trunk"):
+        tiny_trainer(logs, precision="bf16")
 
     monkeypatch.setattr(runtime, "has_bf16", lambda: False)
     with pytest.raises(InputError, match="AVX512-BF16"):

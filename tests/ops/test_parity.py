@@ -64,7 +64,8 @@ def check_every_op(runtime, size, monkeypatch, exact=True):
     unused = {"dt-r": {"mean_reward"}, "bc": {"mean_reward", "reward_loss"}}.get(
         settings.variant, set()
     )
-    unused |= PARTS if size in LAYER_SIZES else {"trunk"}
+    unused |= PARTS if runtime.ops.runs_whole(learner.size.trunk) else {"trunk"}
+    assert runtime.ops.runs_whole(learner.size.trunk) or size not in LAYER_SIZES
     assert {call.op for call in recorder.calls} == {*OPS, *FUSED} - unused
 
 

@@ -46,10 +46,11 @@ def test_the_cpp_code_passes_its_tests_under_address_sanitizer(tmp_path):
     }  # Python leaks at exit
     tests = [
         "tests/ops/test_parity.py",
+        "tests/ops/test_trunk.py",
         "tests/ops/test_cpu.py::test_each_library_does_a_linear_layers_products",
         "tests/acting/test_policy.py::test_acting_is_the_oracles_networks_on_a_sliding_window",
         "tests/data/test_sampler.py::test_windows_are_scaled_slices_of_one_episode",
     ]
-    chosen = ["-v", "-m", "not triton", "-k", "not onednn", *tests]
+    chosen = ["-v", "-m", "not triton", "-k", "not a_failure_on_any_thread", *tests]
     report = output(sys.executable, "-m", "pytest", *chosen, cwd=tmp_path, env=env)
     assert "test_every_op_matches_its_twin[odd-cpu-avx512] PASSED" in report

@@ -5,7 +5,7 @@ import pytest
 
 from cdt_fast import _C
 from cdt_fast.config import TrainConfig
-from cdt_fast.ops.cpu.matmul import default_library, has_bf16, libraries
+from cdt_fast.ops.cpu.matmul import has_bf16, libraries
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.sweep.grid import Grid, list_runs
@@ -55,7 +55,7 @@ def test_a_file_edited_during_a_sweep_changes_none_of_its_runs(logs, tmp_path):
 
 
 def test_later_runs_compute_as_the_first_did(cli, logs, tmp_path, monkeypatch):
-    other = next(name for name in libraries() if name != default_library())
+    other = libraries()[1]
     levels = list(_C.SIMD_LEVELS)
     monkeypatch.setenv("CDT_FAST_SIMD", levels[0])
     assert cli(f"{LINE} --threads 2 --matmul {other}")[0] == 0
@@ -63,7 +63,7 @@ def test_later_runs_compute_as_the_first_did(cli, logs, tmp_path, monkeypatch):
     assert len(levels) == 1 or "CDT_FAST_SIMD" in cli(LINE)[2]
     monkeypatch.delenv("CDT_FAST_SIMD")
 
-    for flags in (f"--matmul {default_library()}", "--threads 1", "--backend reference"):
+    for flags in (f"--matmul {libraries()[0]}", "--threads 1", "--backend reference"):
         status, _, err = cli(f"{LINE} --seeds 0 1 {flags}")
         assert status == 2 and f"Leave out {flags.split()[0]}" in err
     assert cli(f"{LINE} --seeds 0 1 --precision fp32")[0] == 0

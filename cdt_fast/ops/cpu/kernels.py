@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cdt_fast import _C
 from cdt_fast.ops.cpu import tape
+from cdt_fast.ops.cpu.arguments import at, batch_fields, dropout_fields, optional, weight_fields
 from cdt_fast.ops.cpu.matmul import multiply
 from cdt_fast.ops.cpu.tape import run
 from cdt_fast.ops.interface import (
@@ -22,42 +23,22 @@ from cdt_fast.ops.interface import (
 )
 from cdt_fast.ops.kernels import Attended, Embedded
 
-_at = Tensor.data_ptr
-
-
-def _optional(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def _dropout(d: Dropout) -> tuple[int, int, int, float]:
-    return (_optional(d.clock), d.site, d.threshold, d.gain) if d.rate else (0, 0, 0, 1.0)
-
-
-def _weight(weight: Weight) -> tuple[int, int, int]:
-    value, sink, _ = weight
-    return (_at(value), 0, 0) if sink is None else (_at(value), _at(sink), sink.stride(0))
-
-
-def _batch(batch: Batch) -> tuple[int, ...]:
-    return (*map(_at, batch), *batch.observations.shape, batch.actions.shape[2])
-
 
 def _attention(io: Attended, read: Read) -> tuple[int, ...]:
     q, kv, _, softmax = io
     sequences, heads, tokens, _ = softmax.shape
     sizes = sequences, heads, q.shape[1] // heads, tokens
-    return (_at(q), q.stride(0), _at(kv), kv.stride(0), _at(softmax), *sizes, *read[:2])
+    return (at(q), q.stride(0), at(kv), kv.stride(0), at(softmax), *sizes, *read[:2])
 
 
 def _schedule(schedule: Schedule) -> tuple[int, int, int]:
-    return _at(schedule.clock), _at(schedule.table), schedule.table.shape[0]
+    return at(schedule.clock), at(schedule.table), schedule.table.shape[0]
 
 
 class CpuKernels:
-    def __init__(self, simd: str, library: str, precision: str, shards: int) -> None:
-        self.shards, self._simd = shards, simd
+    def __init__(self, simd: str, library: str, shards: int) -> None:
+        self.shards, self._simd, self._library = shards, simd, library
         self._lanes = self._native.lanes()
-        self._library = "bf16" if precision == "bf16" else library
 
     @property
     def _native(self) -> Any:
@@ -89,10 +70,10 @@ class CpuKernels:
         time = weights.time.value
         run(
             self._native.embed_forward,
-            self.shards, _batch(batch), _at(actions[0]), _at(actions[1]) if actions[1:] else 0,
-            tokens_per_step(batch, weights), time.shape[1], _at(weights.inputs.value),
-            _at(time), time.shape[0], _at(weights.norm.value), _at(norm.value), _dropout(dropout),
-            *map(_at, out), _at(normed),
+            self.shards, batch_fields(batch), at(actions[0]), at(actions[1]) if actions[1:] else 0,
+            tokens_per_step(batch, weights), time.shape[1], at(weights.inputs.value),
+            at(time), time.shape[0], at(weights.norm.value), at(norm.value),
+            dropout_fields(dropout), *map(at, out), at(normed),
         )  # fmt: skip
 
     def embed_backward(
@@ -107,17 +88,17 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.embed_backward,
-            self.shards, saved.features.shape[0], d_raw.shape[2], _at(saved.raw), _at(saved.stream),
-            _weight(inner), _weight(norm), _dropout(dropout),
-            _at(d_stream), _at(d_normed), _at(d_raw),
+            self.shards, saved.features.shape[0], d_raw.shape[2], at(saved.raw), at(saved.stream),
+            weight_fields(inner), weight_fields(norm), dropout_fields(dropout),
+            at(d_stream), at(d_normed), at(d_raw),
         )  # fmt: skip
 
     def time_backward(self, batch: Batch, d_raw: Tensor, d_time: Tensor) -> None:
         sequences, tokens, width = d_raw.shape
         run(
             self._native.time_backward,
-            self.shards, _batch(batch), sequences, tokens // batch.rewards.shape[1], width,
-            _at(d_raw), _at(d_time), d_time.shape[0],
+            self.shards, batch_fields(batch), sequences, tokens // batch.rewards.shape[1], width,
+            at(d_raw), at(d_time), d_time.shape[0],
         )  # fmt: skip
 
     def attention_forward(self, io: Attended, bias: Weight, read: Read, dropout: Dropout) -> None:
@@ -125,9 +106,9 @@ class CpuKernels:
             self._native.attention_forward,
             self.shards,
             _attention(io, read),
-            _at(bias.value),
-            _dropout(dropout),
-            _at(io.mixed),
+            at(bias.value),
+            dropout_fields(dropout),
+            at(io.mixed),
         )
 
     def attention_backward(
@@ -142,21 +123,21 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.attention_backward,
-            self.shards, _attention(saved, read), _weight(bias), _dropout(dropout),
-            _at(d_mixed), _at(d_q), _at(d_kv),
+            self.shards, _attention(saved, read), weight_fields(bias), dropout_fields(dropout),
+            at(d_mixed), at(d_q), at(d_kv),
         )  # fmt: skip
 
     def relu_forward(self, hidden: Tensor, bias: Weight) -> None:
-        run(self._native.relu_forward, self.shards, *hidden.shape, _at(hidden), _at(bias.value))
+        run(self._native.relu_forward, self.shards, *hidden.shape, at(hidden), at(bias.value))
 
     def relu_backward(self, hidden: Tensor, bias: Weight, d_hidden: Tensor) -> None:
         run(
             self._native.relu_backward,
             self.shards,
             *hidden.shape,
-            _at(hidden),
-            _weight(bias),
-            _at(d_hidden),
+            at(hidden),
+            weight_fields(bias),
+            at(d_hidden),
         )
 
     def add_norm_forward(
@@ -171,8 +152,8 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.add_norm_forward,
-            self.shards, *stream_rows.shape, _at(stream_rows), stream_rows.stride(0), _at(branch),
-            _at(bias.value), _at(norm.value), _dropout(dropout), _at(total), _at(normed),
+            self.shards, *stream_rows.shape, at(stream_rows), stream_rows.stride(0), at(branch),
+            at(bias.value), at(norm.value), dropout_fields(dropout), at(total), at(normed),
         )  # fmt: skip
 
     def add_norm_backward(
@@ -190,9 +171,9 @@ class CpuKernels:
         sequences, queries, width = total.shape
         run(
             self._native.add_norm_backward,
-            self.shards, sequences * queries, width, _at(total), _weight(bias), _weight(norm),
-            *read[:2], _dropout(dropout), _optional(d_total), _at(d_normed),
-            _at(d_stream), _optional(d_branch),
+            self.shards, sequences * queries, width, at(total), weight_fields(bias),
+            weight_fields(norm), *read[:2], dropout_fields(dropout), optional(d_total),
+            at(d_normed), at(d_stream), optional(d_branch),
         )  # fmt: skip
 
     def action_forward(
@@ -200,8 +181,8 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.action_forward,
-            self.shards, _batch(batch), x.shape[2], _at(x),
-            _at(head.weight.value), _at(head.bias.value), _at(actions), _at(error),
+            self.shards, batch_fields(batch), x.shape[2], at(x),
+            at(head.weight.value), at(head.bias.value), at(actions), at(error),
         )  # fmt: skip
 
     def action_backward(
@@ -216,8 +197,8 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.action_backward,
-            self.shards, _batch(batch), x.shape[2], _at(x), *map(_weight, head), _at(actions),
-            _optional(d_actions), _at(d_error), d_error.stride(0), _at(d_x),
+            self.shards, batch_fields(batch), x.shape[2], at(x), *map(weight_fields, head),
+            at(actions), optional(d_actions), at(d_error), d_error.stride(0), at(d_x),
         )  # fmt: skip
 
     def reward_forward(
@@ -225,8 +206,8 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.reward_forward,
-            self.shards, _batch(batch), len(x) // len(batch.lengths), fit, x.shape[2],
-            _at(x), _at(head.weight.value), _at(head.bias.value), _at(rewards), _at(shares),
+            self.shards, batch_fields(batch), len(x) // len(batch.lengths), fit, x.shape[2],
+            at(x), at(head.weight.value), at(head.bias.value), at(rewards), at(shares),
         )  # fmt: skip
 
     def reward_backward(
@@ -242,16 +223,16 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.reward_backward,
-            self.shards, _batch(batch), len(x) // len(batch.lengths), fit,
-            x.shape[2], _at(x), *map(_weight, head), _at(rewards),
-            _at(d_term), d_term.stride(0), _at(d_hinge), d_hinge.stride(0), _at(d_x),
+            self.shards, batch_fields(batch), len(x) // len(batch.lengths), fit,
+            x.shape[2], at(x), *map(weight_fields, head), at(rewards),
+            at(d_term), d_term.stride(0), at(d_hinge), d_hinge.stride(0), at(d_x),
         )  # fmt: skip
 
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
         buffers = state.values, state.grads, state.shards, state.mean, state.variance
         run(
             self._native.adamw,
-            self.shards, len(state.values), state.shards.shape[1], *map(_at, buffers),
+            self.shards, len(state.values), state.shards.shape[1], *map(at, buffers),
             state.learning_rate, state.weight_decay, state.clip, *_schedule(schedule),
         )  # fmt: skip
 
@@ -265,8 +246,8 @@ class CpuKernels:
         native = self._native
         if constraint is not None:
             error, dual = constraint
-            shares = _at(error), len(error)
-            run(native.update_alpha, *shares, _at(dual.state), *dual.numbers, *_schedule(schedule))
+            shares = at(error), len(error)
+            run(native.update_alpha, *shares, at(dual.state), *dual.numbers, *_schedule(schedule))
         for total, metric in zip(totals, metrics, strict=False):
-            run(native.add_up, _at(metric), len(metric), _at(total))
-        run(native.count_step, _at(totals[-1]), _at(schedule.clock))
+            run(native.add_up, at(metric), len(metric), at(total))
+        run(native.count_step, at(totals[-1]), at(schedule.clock))

@@ -46,11 +46,11 @@ class Tape:
         count = math.prod(shape)
         # Powers of two, so that near sizes share blocks. Pages that are never touched cost nothing.
         size = 1 << (count - 1).bit_length()
-        spare = self._spare[size]
+        spare = self._spare[size] or self._spare[2 * size]
         block = spare.pop() if spare else _floats(size)
         self._blocks[block.data_ptr()] = block
         lease = block.numpy()[:count]  # lives as long as any view of the tensor below
-        weakref.finalize(lease, spare.append, block).atexit = False
+        weakref.finalize(lease, self._spare[len(block)].append, block).atexit = False
         return torch.from_numpy(lease).view(shape)
 
     def unleased(self, x: Tensor) -> Tensor:
