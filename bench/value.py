@@ -2,12 +2,14 @@
 
     python -m bench.value [--methods cdt-v bc bc-top] [--sets hopper:medium process] [--seeds 0 1 2]
 
-`bc-top` clones the tenth of the episodes with the best returns.
+`bc-top` clones the tenth of the episodes with the best returns. Where the processor has no bf16,
+`--precision bf16` emulates its rounding, which shows how it learns and nothing about its speed.
 """
 
 import argparse
 import itertools
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -40,7 +42,8 @@ def process_cost(act, seed):
     return cost / UNBROKEN_STEPS
 
 
-def score(name, method, seed):
+@mock.patch("cdt_fast.engine.runtime.has_bf16", lambda: True)
+def score(name, method, seed, precision="fp32"):
     if method in OPERATORS:
         rng = np.random.default_rng(seed)
         return process_cost(lambda x: OPERATORS[method].act(x, rng), seed)
@@ -49,7 +52,7 @@ def score(name, method, seed):
     config = {"env": data.describe()["env"], "dataset": data, "variant": method}
     if method == "bc-top":
         config |= {"dataset": best_tenth(data), "variant": "bc"}
-    trainer = Trainer(TrainConfig(**config, seed=seed, device="cpu"))
+    trainer = Trainer(TrainConfig(**config, seed=seed, device="cpu", precision=precision))
     for _ in range(trainer.settings.steps):
         trainer.step()
     if name == "process":
@@ -63,13 +66,14 @@ def main():
     parser.add_argument("--methods", nargs="+", default=["cdt-v", "cdt", "bc", "bc-top"])
     parser.add_argument("--sets", nargs="+", default=[*NINE, *SMALL], choices=[*NINE, *SMALL])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("| set | method | mean ± deviation | seeds | seconds a run |\n|---|---|---:|---|---:|")
     for name in args.sets:
         for method in itertools.chain(args.methods, OPERATORS if name == "process" else ()):
             start = time.process_time()
-            scores = [score(name, method, seed) for seed in args.seeds]
+            scores = [score(name, method, seed, args.precision) for seed in args.seeds]
             seconds = (time.process_time() - start) / len(scores)
             spread = np.std(scores, ddof=min(len(scores) - 1, 1))
             each = " ".join(f"{x:.4g}" for x in scores)
