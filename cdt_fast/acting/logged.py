@@ -14,7 +14,6 @@ from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.engine import host
 from cdt_fast.engine.runtime import Runtime
 from cdt_fast.errors import InputError
-from cdt_fast.method.declaration import reward_sources
 from cdt_fast.method.networks import LAST_STEP
 from cdt_fast.ops.interface import Batch
 
@@ -58,76 +57,30 @@ def scaled_rows(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) ->
     return scaled.clip(-1, 1) if name == "actions" else scaled
 
 
-def shadow_actions(
-    contents: PolicyFile, data: Dataset, runtime: Runtime, episodes: np.ndarray
-) -> np.ndarray:
-    """The scaled action [steps, A] that the policy would give at each of `episode_rows`.
+@host.own_modes()
+def shadow_rewards(contents: PolicyFile, data: Dataset, runtime: Runtime) -> np.ndarray:
+    """The reward model's estimate [steps] for each logged action, in the user's units.
 
-    That is, deployed beside the logged controller and told what was applied: it aims for its own
-    target, and its return-to-go falls as its reward source has it. `data` must be `matched`.
+    Each step gets the window that acting would have there. `data` must be `matched`.
     """
-    shadow = _Shadow(contents, data, runtime, episodes)
-    rules, to_go = shadow.rules, np.zeros(len(shadow.rows), np.float32)
-    if contents.takes_target:
-        rewards = shadow.rewards() if rules.reward_source == "model" else data.rewards[shadow.rows]
-        earned = np.cumsum(rewards, dtype=np.float64) - rewards
-        banked = earned[np.arange(len(earned)) - shadow.times]
-        to_go = step.returns_to_go(np, rules, contents.target_return, earned - banked)
-    return step.scaled_actions(np, rules, step.user_actions(np, rules, shadow.ask("policy", to_go)))
-
-
-def shadow_rewards(
-    contents: PolicyFile, data: Dataset, runtime: Runtime, episodes: np.ndarray
-) -> np.ndarray:
-    """Likewise the reward model's estimate [steps] for each logged action, in the user's units."""
-    return _Shadow(contents, data, runtime, episodes).rewards()
-
-
-def episode_rows(data: Dataset, episodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """These episodes' rows of the data, end to end, and how far into its episode each is."""
-    starts = np.asarray(data.episode_starts)
-    lengths = starts[episodes + 1] - starts[episodes]
-    steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return np.repeat(starts[episodes], lengths) + steps, steps
-
-
-class _Shadow:
-    """Gives each logged step the window that acting would have there, and batches those."""
-
-    def __init__(
-        self, contents: PolicyFile, data: Dataset, runtime: Runtime, episodes: np.ndarray
-    ) -> None:
-        self.data, self.scaling = data, contents.scaling
-        self.actor = Actor(contents.size, contents.networks, contents.weights, runtime)
-        self.rules = step.Rules.of(np, contents, reward_sources(contents.networks)[0])
-        self.rows, steps = episode_rows(data, episodes)
-        self.times = step.time_at(self.rules, steps)
-
-    def rewards(self) -> np.ndarray:
-        unread = np.zeros(len(self.rows), np.float32)
-        return self.scaling.user_rewards(self.ask("reward", unread))
-
-    def ask(self, role: str, to_go: np.ndarray) -> np.ndarray:
-        lengths, first_steps = step.span_at(self.rules, self.times)
-        shape = self.data.actions.shape[1:] if role == "policy" else ()
-        answers = np.empty((len(self.rows), *shape), np.float32)
-        with host.own_modes():
-            for length in np.unique(lengths).tolist():
-                for ends in _batches(np.flatnonzero(lengths == length), length):
-                    places = ends[:, None] + np.arange(1 - length, 1)
-                    batch = unpadded_batch(self._columns(to_go, places), first_steps[ends])
-                    answers[ends] = self.actor.ask(role, batch, LAST_STEP)[:, 0]
-        if not np.isfinite(answers).all():
-            row = self.rows[np.argwhere(~np.isfinite(answers))[0, 0]]
-            raise InputError(
-                f"{self.data.source}: step {row:,} is so far from the policy's training data that "
-                "the networks overflow."
-            )
-        return answers
-
-    def _columns(self, to_go: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, ...]:
-        names, rows = ("observations", "actions"), self.rows[places]
-        return to_go[places], *(scaled_rows(self.data, self.scaling, x, rows) for x in names)
+    actor = Actor(contents.size, contents.networks, contents.weights, runtime)
+    rules, starts = step.Rules.of(np, contents, "model"), np.asarray(data.episode_starts)
+    steps = np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))
+    lengths, first_steps = step.span_at(rules, step.time_at(rules, steps))
+    rewards, names = np.empty(len(steps), np.float32), ("observations", "actions")
+    for length in np.unique(lengths).tolist():
+        for ends in _batches(np.flatnonzero(lengths == length), length):
+            rows = ends[:, None] + np.arange(1 - length, 1)
+            columns = [scaled_rows(data, contents.scaling, x, rows) for x in names]
+            unread = np.zeros(rows.shape, np.float32)
+            batch = unpadded_batch((unread, *columns), first_steps[ends])
+            rewards[ends] = actor.ask("reward", batch, LAST_STEP)[:, 0]
+    if not np.isfinite(rewards).all():
+        raise InputError(
+            f"{data.source}: step {np.isfinite(rewards).argmin():,} is so far from the policy's "
+            "training data that the networks overflow."
+        )
+    return contents.scaling.user_rewards(rewards)
 
 
 def _batches(windows: np.ndarray, steps: int) -> list[np.ndarray]:

@@ -227,8 +227,7 @@ class Policy:
         if "reward" not in self.contents.networks:
             raise InputError(f"a {self.variant} policy has no reward model to estimate rewards.")
         data = matched(self.contents, load_dataset(source, **layout))
-        episodes = np.arange(len(data.episode_starts) - 1)
-        return shadow_rewards(self.contents, data, self.runtime, episodes)
+        return shadow_rewards(self.contents, data, self.runtime)
 
     def _checked(self, observation: Any) -> tuple[np.ndarray, bool]:
         """[N, O], and whether it came as [O]."""

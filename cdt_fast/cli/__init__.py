@@ -1,5 +1,6 @@
 """The command line: a file for each command, which parses, calls and prints."""
 
+import atexit
 import gc
 import importlib
 import importlib.metadata
@@ -40,8 +41,10 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(name: str, args: list[str]) -> None:
-    # Imports make objects that last, and searching them for garbage is a tenth of a short command.
+    # Imports make objects that last. Searching them for garbage is a tenth of a short command, and
+    # taking them apart at its end another.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     command = importlib.import_module(f"cdt_fast.cli.{name}")
     try:
         command.run(_parse(command, _with_formula_bound(args), f"cdt-fast {name}"))

@@ -47,6 +47,11 @@ class Settings:
             raise InputError("--restarts begin a decay again, so they need --decay cosine.")
         self.check_indexable()
 
+    @property
+    def first_leg(self) -> int:
+        """The steps before any extension. What goes by these lets a run be made again in one go."""
+        return min((*self.restarts, self.steps))
+
     def check_indexable(self, features: int = 0) -> None:
         # The largest pass is the reward model's: two copies of the batch, two tokens a step.
         advice = "Lower --batch-size, --context, --width or --heads."
@@ -85,6 +90,7 @@ def resolve_settings(config: TrainConfig, preset: str, /, **changes: Any) -> Set
         given.setdefault("alpha_min", min(PRESETS[preset].alpha_min, given["alpha_max"]))
     steps = given.get("steps", PRESETS[preset].steps)
     given["restarts"] = tuple(sorted({step for step in config.restarts if step < steps}))
-    if preset == "quick":
-        given.setdefault("warmup_steps", min((*given["restarts"], steps)) // 10)
-    return dataclasses.replace(PRESETS[preset], **given)
+    settings = dataclasses.replace(PRESETS[preset], **given)
+    if preset == "quick" and "warmup_steps" not in given:
+        return dataclasses.replace(settings, warmup_steps=settings.first_leg // 10)
+    return settings

@@ -28,7 +28,5 @@ def with_data_named(
 def _dataset_steps(config: TrainConfig, preset: str, saved: Mapping[str, Any]) -> int | None:
     if saved:
         return saved.get("dataset_steps")
-    # By the steps before any extension, so that an extended run can be made again in one go.
-    settings = settings_for(config, preset)
-    is_short = min((*settings.restarts, settings.steps)) <= PRESETS["quick"].steps
+    is_short = settings_for(config, preset).first_leg <= PRESETS["quick"].steps
     return DATASET_STEPS if preset == "quick" and is_short else None

@@ -40,8 +40,7 @@ def critic_for(plan: Plan, resumed: Path | None, reporter: Reporter) -> Critic:
         check_regression(runtime, plan.size.observation_dim + plan.size.action_dim, 0)
         check_regression(runtime, plan.size.observation_dim, plan.size.action_dim)
     valuation = Valuation(plan.data, plan.units.scaling, settings.seed, runtime, reporter)
-    # By the steps before any extension, so that an extended run can be made again in one go.
-    return Critic(valuation.fitted(min((*settings.restarts, settings.steps))), runtime.ops)
+    return Critic(valuation.fitted(settings.first_leg), runtime.ops)
 
 
 def favoured(data: Dataset, scaling: Scaling, critic: Critic) -> Dataset:

@@ -8,6 +8,8 @@
 namespace cdt::CDT_LEVEL {
 namespace {
 
+constexpr int kRowsStep = 12, kMostRows = 120;  // multiples of the microkernel's register tile
+
 // Row-major, through Fortran's column-major interface: c.T = b.T @ a.T.
 void with_sgemm(const Library& library, int m, int n, int k, Matrix a, Matrix b, Rows<float> c, bool add) {
   const float one = 1, beta = add;
@@ -80,7 +82,12 @@ void multiply(const Library& library, int m, int n, int k, Rows<const float> a, 
               Rows<float> c, bool add, Scratch) {
   by_panels(m, n, k, a, b, c, [&](int columns, Rows<const float> panel, Rows<float> out) {
     if (library.fp32) {
-      library.fp32(m, columns, k, a.stride, panel.stride, c.stride, add, a.data, panel.data, out.data, false);
+      // Each thread compiles and keeps a kernel for each shape, and a window that fills has many.
+      for (int row = 0, rows; row < m; row += rows) {
+        rows = m - row < 2 * kRowsStep ? m - row : lesser((m - row) / kRowsStep * kRowsStep, kMostRows);
+        const int64_t stride = rows > 1 ? a.stride : k;
+        library.fp32(rows, columns, k, stride, panel.stride, c.stride, add, a[row], panel.data, out[row], false);
+      }
     } else {
       with_sgemm(library, m, columns, k, {a.data, a.stride, false}, {panel.data, panel.stride, false}, out, add);
     }

@@ -1,4 +1,5 @@
 // What the kernels need of the standard library, which they cannot use themselves: see simd.h.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
@@ -23,6 +24,7 @@ void* thread_buffer(int number, int64_t bytes) {
   buffer.bytes = -1;  // exact sizes, so that any overrun shows
 #endif
   if (buffer.bytes < bytes) {
+    bytes = std::max(bytes, 2 * buffer.bytes);  // or a window that fills would litter the heap
     buffer = {};
     void* memory;
     if (posix_memalign(&memory, 64, bytes)) throw std::bad_alloc();

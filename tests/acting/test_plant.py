@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cdt_fast import Policy, load_dataset
-from cdt_fast.acting.logged import episode_rows, logged_windows, shadow_actions
+from cdt_fast.acting.logged import logged_windows
 from cdt_fast.acting.matching import matched
 from cdt_fast.acting.policy_file import save_policy_file
 from cdt_fast.acting.tensor_file import load_header
@@ -90,20 +90,6 @@ def test_a_logged_action_is_scored_by_the_reward_model_itself(policy):
     (windows,) = logged_windows(policy.contents, data, np.zeros(1, int))
     expected = policy.contents.scaling.user_rewards(policy._actor.predict(windows.batch)[1][0])
     np.testing.assert_allclose(policy.estimate_rewards(data), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("variant", ["cdt", "dt", "bc"])
-def test_shadow_actions_are_those_of_a_policy_that_runs_beside_the_log(variant):
-    policy, data = shaken(variant=variant).policy(), named(plant_log([3, 2, 22], seed=1))
-    chosen, expected = np.array([2, 0]), []  # the first of them takes three laps
-    for row, step in zip(*episode_rows(data, chosen), strict=True):
-        if step == 0:
-            policy.reset()
-        expected.append(policy.act(data.observations[row], applied=data.actions[row - 1]))
-        policy.observe(data.rewards[row])
-    middle, reach = policy.contents.scaling.action_span()
-    got = shadow_actions(policy.contents, data, policy.runtime, chosen)
-    np.testing.assert_allclose(got, (expected - middle) / reach, atol=1e-4)
 
 
 def test_episodes_side_by_side_take_labelled_overrides_like_single_ones(policy):

@@ -1,6 +1,7 @@
 """The CPU's trunk op where the parity tests do not reach: passes without gradients, and bf16."""
 
 import ctypes
+import dataclasses
 
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ from tests.helpers import random_batch
 
 pytestmark = pytest.mark.skipif(matmul.libraries() == ["mm"], reason="needs oneDNN or MKL")
 QUICKLY = settings(max_examples=12, derandomize=True, deadline=None)
+MICROKERNEL = ctypes.CFUNCTYPE(
+    None, *[ctypes.c_int64] * 6, ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_bool
+)
 LEVELS = list(_C.SIMD_LEVELS)
 
 
@@ -102,9 +106,7 @@ def test_the_bf16_microkernel_gets_its_operands_in_onednns_layout(monkeypatch):
     def widened(halves):
         return (halves.astype(np.uint32) << 16).view(np.float32)
 
-    @ctypes.CFUNCTYPE(
-        None, *[ctypes.c_int64] * 6, ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_bool
-    )
+    @MICROKERNEL
     def microkernel(m, n, k, a_stride, b_stride, c_stride, add, a, b, c, is_paired):
         seen.add((is_paired, k % 2))
         left = widened(matrix(a, ctypes.c_uint16, m, a_stride, k))
@@ -136,3 +138,23 @@ def test_a_call_with_the_threads_asleep_returns_or_raises_as_any_does():
     assert _C.with_threads_asleep(lambda: "done") == "done"
     with pytest.raises(ZeroDivisionError):
         _C.with_threads_asleep(lambda: 1 / 0)
+
+
+def test_a_window_that_fills_asks_the_microkernel_for_few_shapes(monkeypatch):
+    """It compiles and keeps a kernel for each."""
+
+    @MICROKERNEL
+    def microkernel(*arguments):
+        shapes.add(arguments[:7])
+
+    shapes, counts, ops = set(), [], ops_for("fp32", LEVELS[-1], 1)
+    address = ctypes.cast(microkernel, ctypes.c_void_p).value
+    monkeypatch.setattr(matmul, "entry_points", lambda _: (address, 0, 0, 0, 0))
+    size = Architecture(3, 2, context=300, width=8, layers=2, heads=1, time_steps=4)
+    policy = shaken(size, ops).frozen("policy")
+    for steps in range(1, 301):
+        batch = random_batch(dataclasses.replace(size, context=steps), 1)
+        with torch.no_grad():
+            policy.hidden(batch, (batch.actions,), LAST_STEP)
+        counts.append(len(shapes))
+    assert 0 < counts[130] == counts[-1] < 200
