@@ -2,6 +2,7 @@
 
 PAPER, DEFAULT = "paper step", "+ the chosen matrix library (default)"
 BEST_RATES = ["its arithmetic at mm's best rate", "its arithmetic at oneDNN's best rate"]
+BEST_BF16_RATE = "its arithmetic at the best bf16 rate"
 COMPILER, COMPILED = "paper step, against the compiler", "plain, torch.compile and a CUDA graph"
 
 # A group, then: the fastest of these cases, over the fastest of those, should be at least so much.
@@ -11,7 +12,8 @@ TARGETS = {
         "sampler against a loop": ("sampler", ["NumPy loop"], ["C++, 1M steps"], 20),
         "sampler against a gather": ("sampler", ["NumPy gather"], ["C++, 1M steps"], 2),
         "sampler at 10M steps": ("sampler", ["C++, 1M steps"], ["C++, 10M steps"], 0.7),
-        "share of the best matrix rate": (PAPER, BEST_RATES, [DEFAULT], 0.6),
+        "share of the best matrix rate": (PAPER, BEST_RATES, [DEFAULT], 0.8),
+        "share of the best bf16 rate": (PAPER, [BEST_BF16_RATE], ["default, bf16"], 0.7),
         "paper step against plain": (PAPER, ["plain eager"], [DEFAULT], 1.5),
         "a tenth of the speed at 10× the batch": (
             PAPER,
@@ -22,6 +24,15 @@ TARGETS = {
         "quick step against plain": ("quick step", ["plain eager"], ["default"], 2),
         "DT against d3rlpy": ("paper step, DT alone", ["d3rlpy"], ["default"], 2),
         "acting against d3rlpy": ("one action", ["d3rlpy, policy alone"], ["Policy.act"], 2),
+        **{
+            f"acting against its export, {x}": (
+                f"`Policy.act`, by preset: {x}",
+                ["its export in onnxruntime"],
+                ["default"],
+                1,
+            )
+            for x in ("quick", "paper")
+        },
         "evaluation": ("100 episodes of 40 steps", ["plain loop"], ["side by side"], 3),
     },
     "gpu": {

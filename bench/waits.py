@@ -14,14 +14,21 @@ from pathlib import Path
 
 from bench import inputs
 from bench.cases import INTERFACES, calls
+from bench.checkouts import case_in
 from bench.common import CPU
 from bench.figures import Figures, machine
-from bench.timing import measure_group, spread
+from bench.targets import DEFAULT, PAPER
+from bench.timing import alternate, measure_group, spread
 
 HERE = "this checkout"
 WALKER = "`train --env walker2d`"
 FIRST, RECORDING = f"the first {WALKER}", "of that, recording"
 CACHED, ONE_STEP = "the same with the data cached", "a run of one step"
+SHARED = {
+    "a step, by preset: quick": ("quick step", "default", 10),
+    "a step, by preset: paper": (PAPER, DEFAULT, 2),
+    "evaluating 100 `paper` episodes of 40 steps": ("100 episodes of 40 steps", "side by side", 1),
+}
 
 
 def _train(checkout, cache, *flags):
@@ -54,11 +61,21 @@ def whole_runs(checkouts, rounds, cached=True):
     return {group: {name: spread(x) for name, x in rows.items()} for group, rows in times.items()}
 
 
+def in_each(checkouts, rounds, group, case, calls):
+    """A case that all checkouts' benchmarks have."""
+    functions = {name: case_in(x, group, case, calls) for name, x in checkouts.items()}
+    rows = alternate(functions, rounds)
+    return {name: {key: x / calls for key, x in row.items()} for name, row in rows.items()}
+
+
 def measured(checkouts, only="", brief=False):
     """Each group's name and rows, as they come."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     if only in FIRST:
         yield from whole_runs(checkouts, 1 if brief else 3, cached=not brief).items()
+    for label, case in SHARED.items():
+        if only in label:
+            yield label, in_each(checkouts, 1 if brief else 9, *case)
     for groups, rounds in ((INTERFACES, 1 if brief else 9), (calls.GROUPS, 0 if brief else 3)):
         for group, cases in groups.items():
             if only in group:
@@ -100,7 +117,7 @@ def measure(figures, against=None, only="", brief=False):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another built checkout, for the whole runs")
+    parser.add_argument("--against", type=Path, help="another built checkout, to time beside this")
     parser.add_argument("--brief", action="store_true", help="one round, and no cached run")
     parser.add_argument("--only", default="", help="just the cases whose name has this")
     args = parser.parse_args()

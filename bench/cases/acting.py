@@ -1,7 +1,8 @@
-"""Acting with paper-size networks, both included, once the window is full."""
+"""Acting with both networks, once the window is full. They are paper-size unless a group says."""
 
 import dataclasses
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bench.common import (
     CPU,
     OBSERVATIONS,
     need,
+    scratch,
     within,
 )
 from bench.plain import PlainPolicy
@@ -31,9 +33,10 @@ def _task(rig):
     return (dataclasses.replace(TASK, horizon=2), 1) if rig.rehearsal else (TASK, EPISODES)
 
 
-def _ours(rig):
-    runtime, size = rig.runtime(), rig.architecture(rig.settings())
-    weights = Learner(size, rig.settings(), runtime.ops, rig.device).weights()
+def _ours(rig, preset="paper", backend="auto"):
+    settings = rig.settings(preset)
+    runtime, size = rig.runtime(backend), rig.architecture(settings)
+    weights = Learner(size, settings, runtime.ops, rig.device).weights()
     scaling = fit_units(rig.data(), None).scaling
     return Policy(PolicyFile("cdt", CDT.networks, None, 10.0, size, scaling, weights), runtime)
 
@@ -43,11 +46,31 @@ def _plain(rig):
     return PlainPolicy(rig.settings(), OBSERVATIONS, ACTIONS, rig.device)
 
 
-def _act(make, rig):
-    policy, observation = make(rig), np.random.default_rng(0).normal(size=OBSERVATIONS)
+def _act(make, rig, *episodes):
+    policy, observation = make(rig), np.random.default_rng(0).normal(size=(*episodes, OBSERVATIONS))
     for _ in range(rig.settings().context):
         policy.act(observation)
     return lambda: policy.act(observation)
+
+
+def _exported(preset):
+    need("onnxruntime")
+    import onnxruntime
+
+    from cdt_fast.acting.export import export_onnx
+
+    export_onnx(_ours(CPU, preset).contents, path := Path(scratch().name, f"{preset}.onnx"))
+    session = onnxruntime.InferenceSession(path)
+    feed = {
+        x.name: np.zeros(x.shape, np.float64 if x.name == "state" else np.float32)
+        for x in session.get_inputs()
+    }
+    feed["observation"][:] = np.random.default_rng(0).normal(size=OBSERVATIONS)
+
+    def act():
+        _, feed["state"] = session.run(["action", "next_state"], feed)
+
+    return act
 
 
 def _plain_evaluation(rig):
@@ -84,3 +107,18 @@ def groups(rig):
             "side by side": partial(_our_evaluation, rig),
         },
     }
+
+
+PRESET_GROUPS = {
+    f"`Policy.act`, by preset: {preset}": {
+        "its export in onnxruntime": partial(_exported, preset),
+        "default": partial(_act, partial(_ours, preset=preset), CPU),
+    }
+    for preset in ("quick", "paper")
+} | {
+    f"the same for 1,000 observations: {preset}": {
+        name: partial(_act, partial(_ours, preset=preset, backend=backend), CPU, 1_000)
+        for name, backend in (("the reference back end", "reference"), ("default", "auto"))
+    }
+    for preset in ("quick", "paper")
+}

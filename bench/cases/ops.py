@@ -18,8 +18,9 @@ from cdt_fast.ops.interface import OPS, Weight
 @functools.cache
 def _first_calls(rig):
     calls = []
-    for kernels in ("auto",) if rig == CPU else ("layers", "parts"):
-        runtime = rig.runtime(kernels=kernels)
+    name, choices = ("matmul", ("auto", "mm")) if rig == CPU else ("kernels", ("layers", "parts"))
+    for choice in choices:  # the first runs the trunk whole, and the second by parts
+        runtime = rig.runtime(**{name: choice})
         source, recorder = rig.engine(rig.settings(), runtime), Recorder(runtime.ops)
         with runtime.active():
             source.step()
@@ -59,5 +60,4 @@ def groups(rig):
             "fused": partial(_op, name, rig, "auto"),
         }
         for name in (*OPS, *FUSED)
-        if (name, rig) != ("trunk", CPU)  # there it is the other ops in turn
     }

@@ -14,12 +14,16 @@ from cdt_fast.engine import host
 from cdt_fast.method.variants import VARIANTS
 from cdt_fast.ops.cpu.matmul import has_bf16, libraries
 
-PAPER_GFLOP = 34.5  # the matrix products that a paper-size CDT step needs
+# The products that a paper-size CDT step makes on a CPU: 25.6 with the folded weights, and 1.0 in
+# the causal half of attention. As the paper writes them, they come to 34.5.
+PAPER_GFLOP = 26.6
 SQUARE = 1024
-# Far from the presets' shapes, at the quick preset's width.
+# Far from the presets' shapes, and otherwise as `quick`.
 SHAPES = {
     "context: 100": (CPU, {"context": 100, "batch_size": 8}),
     "context: 500": (CPU, {"context": 500, "batch_size": 2}),
+    "width: 40": (CPU, {"width": 40}),
+    "width: 512": (CPU, {"width": 512}),
     "heads: 4": (CPU, {"heads": 4}),
     "heads: 16": (CPU, {"heads": 16}),
     "observations: 376": (CPU._replace(observations=376), {}),
@@ -63,10 +67,14 @@ def with_library(name):
     return ours("paper", CPU, matmul=name)
 
 
-def bf16():
+def _need_bf16():
     if not has_bf16():
         raise UnavailableError("needs a processor with AVX512-BF16 or AMX")
-    return ours("paper", CPU, precision="bf16")
+
+
+def bf16(preset):
+    _need_bf16()
+    return ours(preset, CPU, precision="bf16")
 
 
 def on_threads(preset, rig, count):
@@ -78,10 +86,18 @@ def on_threads(preset, rig, count):
 def matrix_rate(library):
     """As much arithmetic as a paper-size step, in large square products: the machine's limit."""
     a, b, out = torch.randn(3, SQUARE, SQUARE)
-    product = partial(torch.mm, a, b, out=out)
+    if library == "bf16":
+        _need_bf16()
+        a, b, out = (x.bfloat16() for x in (a, b, out))
+    count = round(PAPER_GFLOP * 1e9 / (2 * SQUARE**2))  # rows in all
     if library == "onednn":
-        product = partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], "")
-    return lambda: [product().shape for _ in range(round(PAPER_GFLOP * 1e9 / (2 * SQUARE**3)))]
+        return lambda: [
+            torch.ops.mkldnn._linear_pointwise(a[: count - done], b, None, "none", [], "").shape
+            for done in range(0, count, SQUARE)
+        ]
+    return lambda: [
+        torch.mm(a[: count - done], b, out=out[: count - done]) for done in range(0, count, SQUARE)
+    ]
 
 
 def streamed(rig, kernels, replay):
@@ -105,17 +121,19 @@ CPU_GROUPS = {
         "+ fused C++ ops, portable build": partial(untaped, simd="portable"),
         "+ SIMD": untaped,
         "+ a tape on fixed buffers": partial(with_library, "mm"),
+        "+ the trunk op, with MKL": partial(with_library, "mkl"),
         "+ the chosen matrix library (default)": partial(ours, "paper", CPU),
-        "default, but oneDNN": partial(with_library, "onednn"),
-        "default, bf16": bf16,
+        "default, bf16": partial(bf16, "paper"),
         "default, 10× the batch": partial(ours, "paper", CPU, batch_size=640),
         "its arithmetic at mm's best rate": partial(matrix_rate, "mm"),
         "its arithmetic at oneDNN's best rate": partial(matrix_rate, "onednn"),
+        "its arithmetic at the best bf16 rate": partial(matrix_rate, "bf16"),
     },
     "quick step": {
         "plain eager": partial(plain, "quick", CPU),
         "fused C++ ops, no tape": partial(untaped, "quick"),
         "default": partial(ours, "quick", CPU),
+        "default, bf16": partial(bf16, "quick"),
     },
     "paper step, DT alone": {
         "d3rlpy": peer.update,

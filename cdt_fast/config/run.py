@@ -132,7 +132,7 @@ class Machine:
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
     """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
     matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
-    """The cpu back end's matrix library. auto goes by the kind of processor."""
+    """The cpu back end's matrix library. auto is onednn where it runs, then mkl, then mm."""
     kernels: Literal["auto", "layers", "parts"] = "auto"
     """Triton's: one for a whole layer, or one for each part of it. auto goes by the sizes."""
 

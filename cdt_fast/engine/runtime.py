@@ -60,7 +60,7 @@ class Runtime:
     def for_evaluation(self) -> "Runtime":
         """On a CPU that is fp32, in which `Policy.load` acts."""
         if self.taped and self.precision == "bf16":
-            return cpu_runtime("fp32", "auto", self.simd)
+            return cpu_runtime("fp32", "auto", self.simd, self.ops.shards)
         return choose_runtime("cpu") if self.simulated else self
 
     def describe(self) -> str:
@@ -148,9 +148,11 @@ def choose_runtime(
     return cpu_runtime(precision, matmul)
 
 
-def cpu_runtime(precision: str, matmul: str, simd: str | None = None) -> Runtime:
+def cpu_runtime(
+    precision: str, matmul: str, simd: str | None = None, threads: int | None = None
+) -> Runtime:
     """Takes bf16 on trust: where the processor has none, its rounding is emulated."""
-    levels, threads = list(_C.SIMD_LEVELS), torch.get_num_threads()
+    levels, threads = list(_C.SIMD_LEVELS), threads or torch.get_num_threads()
     simd = simd or os.environ.get("CDT_FAST_SIMD") or levels[-1]
     if simd not in levels:
         raise InputError(f"CDT_FAST_SIMD is {simd!r}; this processor runs {', '.join(levels)}.")

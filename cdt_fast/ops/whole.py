@@ -96,4 +96,5 @@ class ChunkOps(FusedOps):
             k.trunk_backward(this, saved, d_out.contiguous(), d_actions)
             return (d_actions,)
 
-        return attach(backward, (out,), actions[:1], weights._replace(packed=None), actions)[0]
+        read_again = batch.returns_to_go, batch.observations, batch.first_steps, *actions
+        return attach(backward, (out,), actions[:1], weights._replace(packed=None), read_again)[0]

@@ -34,7 +34,8 @@ void attention_forward(int shards, Attention io, const float* bias, Dropout drop
       const float* q_bias = bias + item % io.heads * io.head_dim;
       add_to_rows(q_bias, in.q, h.queries, h.head_dim);
       add_to_rows(q_bias + io.heads * io.head_dim, in.v, h.tokens, h.head_dim);
-      h.forward(in, mask, item, io.softmax + item * h.softmax_size(), mixed_of(io, item, mixed), nullptr);
+      h.forward(in, mask, item, io.softmax + item * h.softmax_size(), mixed_of(io, item, mixed),
+                nullptr);
     }
   });
 }

@@ -50,7 +50,8 @@ inline void masked_product(int rows, int columns, Strided a, Rows<const float> b
   for (int row = 0; row < rows; row += kTileRows) {
     const int count = lesser(kTileRows, rows - row);
     const float* left[kTileRows];
-    for (int r = 0; r < kTileRows; ++r) left[r] = a.data + (row + lesser(r, count - 1)) * a.row_stride;
+    for (int r = 0; r < kTileRows; ++r)
+      left[r] = a.data + (row + lesser(r, count - 1)) * a.row_stride;
     const Extent extent = extent_of(row, row + count - 1);
     int column = extent.first_column;
     for (; column + 2 * kLanes <= columns; column += 2 * kLanes) {
@@ -78,15 +79,18 @@ class Attender {
   Attender(int head_dim, int tokens, int first, int stride, Scratch& scratch)
       : head_dim(head_dim), tokens(tokens), first(first), stride(stride) {
     const auto zeros = [&](int64_t rows) {
-      return Rows<float>{static_cast<float*>(memset(scratch.take(rows * padded), 0, 4 * rows * padded)), padded};
+      return Rows<float>{
+          static_cast<float*>(memset(scratch.take(rows * padded), 0, 4 * rows * padded)), padded};
     };
     columns = zeros(head_dim), weights = zeros(tokens), pulls = zeros(tokens);
   }
 
   int64_t softmax_size() const { return int64_t(tokens) * padded; }
 
-  // `item` numbers the head among all sequences'. `kept` gets each query's sum of weights, if given.
-  void forward(Qkv in, const Mask mask, int64_t item, float* saved, Rows<float> mixed, float* kept) {
+  // `item` numbers the head among all sequences'. `kept` gets each query's sum of weights, if
+  // given.
+  void forward(Qkv in, const Mask mask, int64_t item, float* saved, Rows<float> mixed,
+               float* kept) {
     const Rows<float> softmax{saved, padded}, weights = this->weights;
     const float scale = this->scale;
     pair_up(in.k, in.q, softmax);
@@ -142,7 +146,8 @@ class Attender {
         at.store(pulls[key], (at.load(pulls[key]) - at.load(softmax[key]) * total) * scale);
       }
       // The product's tiles reach a few keys further than these queries see.
-      for (int key = seen; key < lesser(seen + kTileRows, tokens); ++key) at.store(pulls[key], Floats{});
+      for (int key = seen; key < lesser(seen + kTileRows, tokens); ++key)
+        at.store(pulls[key], Floats{});
     });
     to_keys<false>(weights, d_mixed, d.v);
     d.k.data == d.v.data ? to_keys<true>(pulls, in.q, d.k) : to_keys<false>(pulls, in.q, d.k);
@@ -163,9 +168,10 @@ class Attender {
   // out[keys, padded] = by_key @ by_query.T, for the vectors of queries that see each key.
   void pair_up(Rows<float> by_key, Rows<float> by_query, Rows<float> out) const {
     transpose(by_query, queries, head_dim, columns);
-    masked_product<false>(tokens, padded, {by_key.data, by_key.stride, 1}, columns, out, [&](int key, int) {
-      return Extent{first_query_seeing(key) / kLanes * kLanes, 0, head_dim};
-    });
+    masked_product<false>(tokens, padded, {by_key.data, by_key.stride, 1}, columns, out,
+                          [&](int key, int) {
+                            return Extent{first_query_seeing(key) / kLanes * kLanes, 0, head_dim};
+                          });
   }
 
   // out[queries, head_dim] = pairs.T @ by_key

@@ -14,10 +14,12 @@ struct Plan {
   int windows, copies, tokens, chunks_a_copy, most_sequences;
 
   Plan(int shards, const Pass& pass)
-      : windows(pass.batch.windows), copies(pass.second_actions ? 2 : 1), tokens(pass.kinds * pass.batch.steps) {
+      : windows(pass.batch.windows),
+        copies(pass.second_actions ? 2 : 1),
+        tokens(pass.kinds * pass.batch.steps) {
     const int in_a_round = shards * greater(kChunkRows / tokens, 1);
     chunks_a_copy = lesser(((windows - 1) / in_a_round + 1) * shards, windows);
-    most_sequences = (windows - 1) / chunks_a_copy + 1;
+    most_sequences = windows ? (windows - 1) / chunks_a_copy + 1 : 1;
   }
 
   int chunks() const { return copies * chunks_a_copy; }
@@ -104,7 +106,11 @@ template <class T>
 class Chunk {
  public:
   Chunk(const Trunk& trunk, const Pass& pass, const Plan& plan, float* packed, float* all_saved)
-      : trunk(trunk), pass(pass), plan(plan), packed{trunk, packed}, all_saved(all_saved),
+      : trunk(trunk),
+        pass(pass),
+        plan(plan),
+        packed{trunk, packed},
+        all_saved(all_saved),
         saved(trunk, pass, plan, all_saved) {
     if (!all_saved) saved.move_to(scratch.take(saved.size()));
   }
@@ -122,7 +128,8 @@ class Chunk {
   Saved<T> saved;
   Scratch scratch;
   const int width = trunk.width, head_dim = width / trunk.heads, tokens = plan.tokens;
-  Attender every{head_dim, tokens, 0, 1, scratch}, read{head_dim, tokens, pass.first, pass.stride, scratch};
+  Attender every{head_dim, tokens, 0, 1, scratch},
+      read{head_dim, tokens, pass.first, pass.stride, scratch};
   int64_t first_sequence, first_step;  // the step counts within its copy of the batch
   int sequences;
 
@@ -143,8 +150,10 @@ class Chunk {
 
   Mask mask(int layer, int site) const { return Mask(pass.dropout, 3 * layer + site); }
 
-  void apply(int layer, int square, bool backward, Rows<T> x, int rows, Rows<float> out, bool add = false) {
-    multiply(trunk.library, rows, width, width, x, packed(layer, square, backward), out, add, scratch);
+  void apply(int layer, int square, bool backward, Rows<T> x, int rows, Rows<float> out,
+             bool add = false) {
+    multiply(trunk.library, rows, width, width, x, packed(layer, square, backward), out, add,
+             scratch);
   }
 
   // x as a product's operand, which in bf16 is a copy in `spare`.

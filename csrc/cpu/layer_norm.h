@@ -28,20 +28,26 @@ CDT_INLINE float normalise(const float* x, int width, Emit emit) {
 }
 
 template <class T, class Emit>
-CDT_INLINE void normalise_backward(const T* unit, float scale, const float* d_unit, int width, Emit emit) {
+CDT_INLINE void normalise_backward(const T* unit, float scale, const float* d_unit, int width,
+                                   Emit emit) {
   Floats pulls{}, moments{};
   across(width, [&](auto at) {
     pulls += at.load(d_unit);
     moments += at.load(d_unit) * at.load(unit);
   });
-  const float share = scale / width, mean_pull = sum(pulls) * share, mean_moment = sum(moments) * share;
-  across(width, [&](auto at) { emit(at, at.load(d_unit) * scale - mean_pull - at.load(unit) * mean_moment); });
+  const float share = scale / width, mean_pull = sum(pulls) * share,
+              mean_moment = sum(moments) * share;
+  across(width, [&](auto at) {
+    emit(at, at.load(d_unit) * scale - mean_pull - at.load(unit) * mean_moment);
+  });
 }
 
 // Hands each part of the result to emit(at, y).
 template <class Emit>
 CDT_INLINE float layer_norm(const float* x, const float* norm, int width, Emit emit) {
-  return normalise(x, width, [&](auto at, Floats unit) { emit(at, unit * at.load(norm) + at.load(norm + width)); });
+  return normalise(x, width, [&](auto at, Floats unit) {
+    emit(at, unit * at.load(norm) + at.load(norm + width));
+  });
 }
 
 // Hands each part of x's gradient to emit(at, d_x), which may overwrite that part of d_y.

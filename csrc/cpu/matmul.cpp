@@ -11,7 +11,8 @@ namespace {
 constexpr int kRowsStep = 12, kMostRows = 120;  // multiples of the microkernel's register tile
 
 // Row-major, through Fortran's column-major interface: c.T = b.T @ a.T.
-void with_sgemm(const Library& library, int m, int n, int k, Matrix a, Matrix b, Rows<float> c, bool add) {
+void with_sgemm(const Library& library, int m, int n, int k, Matrix a, Matrix b, Rows<float> c,
+                bool add) {
   const float one = 1, beta = add;
   const int a_stride = a.stride, b_stride = b.stride, c_stride = c.stride;
   const int callers_threads = library.set_threads(1);
@@ -30,7 +31,8 @@ CDT_INLINE void show_extent([[maybe_unused]] Rows<T> x, [[maybe_unused]] int row
 }
 
 template <class T, class Kernel>
-CDT_INLINE void by_panels(int m, int n, int k, Rows<const T> a, Panels b, Rows<float> c, Kernel kernel) {
+CDT_INLINE void by_panels(int m, int n, int k, Rows<const T> a, Panels b, Rows<float> c,
+                          Kernel kernel) {
   for (int column = 0; column < n; column += kPanel, b.first.data += b.step) {
     const int columns = lesser(kPanel, n - column);
     show_extent(a, m, k), show_extent(b.first, word_rows<T>(k), columns);
@@ -84,12 +86,15 @@ void multiply(const Library& library, int m, int n, int k, Rows<const float> a, 
     if (library.fp32) {
       // Each thread compiles and keeps a kernel for each shape, and a window that fills has many.
       for (int row = 0, rows; row < m; row += rows) {
-        rows = m - row < 2 * kRowsStep ? m - row : lesser((m - row) / kRowsStep * kRowsStep, kMostRows);
+        rows = m - row < 2 * kRowsStep ? m - row
+                                       : lesser((m - row) / kRowsStep * kRowsStep, kMostRows);
         const int64_t stride = rows > 1 ? a.stride : k;
-        library.fp32(rows, columns, k, stride, panel.stride, c.stride, add, a[row], panel.data, out[row], false);
+        library.fp32(rows, columns, k, stride, panel.stride, c.stride, add, a[row], panel.data,
+                     out[row], false);
       }
     } else {
-      with_sgemm(library, m, columns, k, {a.data, a.stride, false}, {panel.data, panel.stride, false}, out, add);
+      with_sgemm(library, m, columns, k, {a.data, a.stride, false},
+                 {panel.data, panel.stride, false}, out, add);
     }
   });
 }
@@ -99,7 +104,8 @@ void multiply(const Library& library, int m, int n, int k, Rows<const Bf16> a, P
   k = 2 * word_rows<Bf16>(k);
   if (library.bf16) {
     return by_panels(m, n, k, a, b, c, [&](int columns, Rows<const float> panel, Rows<float> out) {
-      library.bf16(m, columns, k, a.stride, panel.stride, c.stride, add, a.data, panel.data, out.data, true);
+      library.bf16(m, columns, k, a.stride, panel.stride, c.stride, add, a.data, panel.data,
+                   out.data, true);
     });
   }
   const Rows<float> left = scratch.rows(m, k), right = scratch.rows(k, kPanel);

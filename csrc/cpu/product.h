@@ -88,7 +88,8 @@ inline Rows<T> as_left(Rows<T> x, int rows, int columns, Scratch& scratch) {
 
 template <class T>
 inline Panels as_right(Rows<T> y, int rows, int columns, Scratch& scratch) {
-  if constexpr (kIsBf16<T>) return pack<T>(y, rows, columns, scratch.take(panels_size<T>(rows, columns)));
+  if constexpr (kIsBf16<T>)
+    return pack<T>(y, rows, columns, scratch.take(panels_size<T>(rows, columns)));
   else return {y};
 }
 

@@ -67,7 +67,9 @@ struct Rows {
   int64_t stride;
 
   CDT_INLINE T* operator[](int64_t row) const { return data + row * stride; }
-  Rows from(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
+  Rows from(int64_t row, int64_t column = 0) const {
+    return {data + row * stride + column, stride};
+  }
   Rows every(int step, int first) const { return {data + first * stride, stride * step}; }
   operator Rows<const T>() const { return {data, stride}; }
 };
@@ -118,7 +120,8 @@ struct Place {
   }
   // A whole vector, so that a row of odd length ends in the zero that completes its last pair.
   CDT_INLINE void store(Bf16* row, Floats x) const {
-    *reinterpret_cast<Halves*>(row + column) = __builtin_convertvector(rounded(inside(x)) >> 16, Halves);
+    *reinterpret_cast<Halves*>(row + column) =
+        __builtin_convertvector(rounded(inside(x)) >> 16, Halves);
   }
   CDT_INLINE void add(float* row, Floats x) const { store(row, load(row) + x); }
   CDT_INLINE Floats inside(Floats x) const {

@@ -5,7 +5,8 @@
 // - A LayerNorm's gain and shift go into the squares that read it. What is left of it is a *unit*:
 //   the row less its mean, over its deviation.
 // - With one head, the keys' square is *folded* into the queries', and the values' into the
-//   output's. The units then serve as both keys and values, and a block has ten squares, not twelve.
+//   output's. The units then serve as both keys and values, and a block has ten squares, not
+//   twelve.
 #pragma once
 
 #include "product.h"
@@ -28,8 +29,8 @@ struct Shortcut {
 
 // It pays where the tables serve many passes, and are small.
 inline bool has_shortcuts(const Trunk& trunk) {
-  return trunk.use == kActing && is_folded(trunk) && trunk.layers > 1 && trunk.features <= trunk.width &&
-         trunk.time_rows <= 4096;
+  return trunk.use == kActing && is_folded(trunk) && trunk.layers > 1 &&
+         trunk.features <= trunk.width && trunk.time_rows <= 4096;
 }
 
 // The squares as right operands. For training they follow again, transposed; for acting, shortcuts.
@@ -41,12 +42,17 @@ struct Packed {
 
   int64_t square_size() const { return panels_size<T>(width, width) + pitch<float>(width); }
   int64_t forward_size() const { return trunk.layers * squares * square_size(); }
-  int64_t shortcut_size() const { return (trunk.features + trunk.time_rows + 1) * pitch<float>(width); }
+  int64_t shortcut_size() const {
+    return (trunk.features + trunk.time_rows + 1) * pitch<float>(width);
+  }
   int64_t size() const {
-    return forward_size() * (1 + (trunk.use == kTraining)) + has_shortcuts(trunk) * 2 * shortcut_size();
+    return forward_size() * (1 + (trunk.use == kTraining)) +
+           has_shortcuts(trunk) * 2 * shortcut_size();
   }
 
-  float* bias(int layer, int square) const { return data + (layer * squares + square) * square_size(); }
+  float* bias(int layer, int square) const {
+    return data + (layer * squares + square) * square_size();
+  }
   float* words(int layer, int square, bool backward) const {
     return bias(layer, square) + backward * forward_size() + pitch<float>(width);
   }
@@ -67,13 +73,19 @@ struct Sums {
   int width, squares, layers, features;
 
   Sums(const Trunk& trunk, float* all, int shard)
-      : width(trunk.width), squares(squares_in_use(trunk)), layers(trunk.layers), features(trunk.features) {
+      : width(trunk.width),
+        squares(squares_in_use(trunk)),
+        layers(trunk.layers),
+        features(trunk.features) {
     data = all ? all + shard * size() : nullptr;
   }
 
-  int64_t size() const { return (int64_t(layers) * squares * (width + 1) + features) * pitch<float>(width); }
+  int64_t size() const {
+    return (int64_t(layers) * squares * (width + 1) + features) * pitch<float>(width);
+  }
   Rows<float> operator()(int layer, int square) const {
-    return Rows<float>{data, pitch<float>(width)}.from(int64_t(layer * squares + square) * (width + 1));
+    return Rows<float>{data, pitch<float>(width)}.from(int64_t(layer * squares + square) *
+                                                       (width + 1));
   }
   Rows<float> embedding() const { return (*this)(layers, 0); }
 };

@@ -12,7 +12,8 @@ class Backward : Chunk<T> {
   using Base::first_sequence, Base::apply;
 
  public:
-  Backward(const Trunk& trunk, const Pass& pass, const Plan& plan, float* packed, float* saved, Sums sums, int shard)
+  Backward(const Trunk& trunk, const Pass& pass, const Plan& plan, float* packed, float* saved,
+           Sums sums, int shard)
       : Base(trunk, pass, plan, packed, saved), sums(sums), shard(shard) {}
 
   void run(int chunk, const float* d_out, float* d_steps, float* d_actions) {
@@ -43,7 +44,9 @@ class Backward : Chunk<T> {
 
   Rows<float> room_unless_folded() { return is_folded(trunk) ? d_units : this->room(); }
 
-  float* sink(Weight weight) const { return trained ? weight.sink + shard * weight.shard_stride : nullptr; }
+  float* sink(Weight weight) const {
+    return trained ? weight.sink + shard * weight.shard_stride : nullptr;
+  }
 
   // Gives back, as it goes out of scope, the scratch space that was taken since.
   struct Loan {
@@ -52,13 +55,16 @@ class Backward : Chunk<T> {
     ~Loan() { scratch = before; }
   };
 
-  Rows<T> left(Rows<T> x, int rows) { return trained ? as_left(x, rows, this->width, this->scratch) : x; }
+  Rows<T> left(Rows<T> x, int rows) {
+    return trained ? as_left(x, rows, this->width, this->scratch) : x;
+  }
 
   void add_gradient(int layer, int square, Rows<T> left, Rows<T> y, int rows) {
     if (!trained) return;
     Scratch scratch = this->scratch;
     const Panels right = as_right(y, rows, this->width, scratch);
-    multiply(trunk.library, this->width, this->width, rows, left, right, sums(layer, square), true, scratch);
+    multiply(trunk.library, this->width, this->width, rows, left, right, sums(layer, square), true,
+             scratch);
   }
 
   void split_off_branch(const Attender& h, Weight bias, const Mask mask) const {
@@ -104,7 +110,8 @@ class Backward : Chunk<T> {
   }
 
   // Back through the queries', keys' or values' square, from its result's gradient.
-  void project(int layer, int square, Rows<T> by_units, Rows<float> d, int rows, Rows<float> out, bool add) {
+  void project(int layer, int square, Rows<T> by_units, Rows<float> d, int rows, Rows<float> out,
+               bool add) {
     const Rows<T> pulls = this->operand(d, rows, spare);
     if (trained) add_up_rows(d, rows, this->width, sums(layer, square)[this->width]);
     add_gradient(layer, square, by_units, pulls, rows);
@@ -125,7 +132,8 @@ class Backward : Chunk<T> {
     const float* values_bias = packed.bias(layer, kOut);
     float* d_values_bias = trained ? sums(layer, kOut)[width] : nullptr;
     for (int item = 0; item < sequences * trunk.heads; ++item) {
-      const int sequence = item / trunk.heads, head = item % trunk.heads, row = sequence * h.queries;
+      const int sequence = item / trunk.heads, head = item % trunk.heads,
+                row = sequence * h.queries;
       for (int query = 0; is_folded(trunk) && query < h.queries; ++query) {
         const float kept = a.kept[row + query];
         Floats total{};
@@ -156,9 +164,10 @@ class Backward : Chunk<T> {
     for (int query = rows - 1, row = all - 1; query >= 0; --query) {
       for (int place = h.stride - 1; place >= 0; --place, --row) {
         const bool is_read = place == h.first;
-        normalise_backward(a.units[row], a.scales[row], d_units[row], width, [&](auto at, Floats d) {
-          at.store(d_stream[row], is_read ? d + at.load(d_stream[query]) : d);
-        });
+        normalise_backward(a.units[row], a.scales[row], d_units[row], width,
+                           [&](auto at, Floats d) {
+                             at.store(d_stream[row], is_read ? d + at.load(d_stream[query]) : d);
+                           });
       }
     }
   }
@@ -171,7 +180,8 @@ class Backward : Chunk<T> {
     for (int row = trained ? 0 : kinds - 1; row < steps * kinds; row += trained ? 1 : kinds) {
       const uint32_t index = (first_sequence * tokens + row) * width;
       float* d = d_stream[row];
-      if (mask.active) across(width, [&](auto at) { at.store(d, mask.apply(at.load(d), index + at.column)); });
+      if (mask.active)
+        across(width, [&](auto at) { at.store(d, mask.apply(at.load(d), index + at.column)); });
       layer_norm_backward(saved.raw[row], d, trunk.embed_norm.value, d_norm, width,
                           [&](auto at, Floats x) { at.store(d, x); });
     }
@@ -194,8 +204,8 @@ class Backward : Chunk<T> {
     for (int kind = 0; kind < kinds; ++kind) {
       const auto [inputs, count, row] = this->source(kind);
       const Rows<float> d = d_stream.every(kinds, kind);
-      multiply(trunk.library, count, width, steps, {inputs.data, inputs.stride, true}, {d.data, d.stride, false},
-               sums.embedding().from(row), true, this->scratch);
+      multiply(trunk.library, count, width, steps, {inputs.data, inputs.stride, true},
+               {d.data, d.stride, false}, sums.embedding().from(row), true, this->scratch);
       add_up_rows(d, steps, width, sums.embedding()[trunk.features - kinds + kind]);
     }
   }
@@ -224,7 +234,8 @@ void trunk_backward(int shards, Trunk trunk, Pass pass, float* packed, float* sa
     if (begin == end) return;
     const auto run = [&](auto&& worker) {
       // The chunk that went forward last is the likeliest to be in cache.
-      for (int chunk = end - 1; chunk >= begin; --chunk) worker.run(chunk, d_out, d_steps, d_actions);
+      for (int chunk = end - 1; chunk >= begin; --chunk)
+        worker.run(chunk, d_out, d_steps, d_actions);
     };
     if (trunk.bf16) run(Backward<Bf16>(trunk, pass, plan, packed, saved, sums, shard));
     else run(Backward<float>(trunk, pass, plan, packed, saved, sums, shard));

@@ -5,6 +5,9 @@
 namespace cdt::CDT_LEVEL {
 namespace {
 
+// Threads share a lone sequence, as in acting for one episode, if that pays for waking them.
+constexpr int kWidthForHelpers = 96, kRowsForAHelper = 16;
+
 template <class T>
 class Forward : Chunk<T> {
   using Base = Chunk<T>;
@@ -13,6 +16,7 @@ class Forward : Chunk<T> {
 
  public:
   using Base::Base;
+  int helpers = 1;  // the threads that share each MLP's rows
 
   void run(int chunk, float* out) {
     this->take_up(chunk);
@@ -26,7 +30,8 @@ class Forward : Chunk<T> {
     const Rows<float> result = Rows<float>{out, width}.from(first_sequence * queries);
     copy_rows(stream, sequences * queries, width, saved.last);
     for (int row = 0; row < sequences * queries; ++row) {
-      layer_norm(stream[row], trunk.last_norm.value, width, [&](auto at, Floats y) { at.store(result[row], y); });
+      layer_norm(stream[row], trunk.last_norm.value, width,
+                 [&](auto at, Floats y) { at.store(result[row], y); });
     }
   }
 
@@ -56,7 +61,9 @@ class Forward : Chunk<T> {
       for (int step = 0; step < steps; ++step) {
         const float* when = time[lesser<int64_t>(start + step, trunk.time_rows - 1)];
         for (int kind = 0; kind < kinds; ++kind, ++row) {
-          across(width, [&](auto at) { emit(row, at, at.load(room[row]) + at.load(biases[kind]) + at.load(when)); });
+          across(width, [&](auto at) {
+            emit(row, at, at.load(room[row]) + at.load(biases[kind]) + at.load(when));
+          });
         }
       }
     }
@@ -70,9 +77,9 @@ class Forward : Chunk<T> {
     const Mask mask = this->mask(0, 0);
     for (int row = 0; row < sequences * tokens; ++row) {
       const uint32_t index = (first_sequence * tokens + row) * width;
-      embedding_scales[row] = layer_norm(raw[row], trunk.embed_norm.value, width, [&](auto at, Floats y) {
-        at.store(stream[row], mask.apply(y, index + at.column));
-      });
+      embedding_scales[row] = layer_norm(
+          raw[row], trunk.embed_norm.value, width,
+          [&](auto at, Floats y) { at.store(stream[row], mask.apply(y, index + at.column)); });
     }
   }
 
@@ -88,12 +95,14 @@ class Forward : Chunk<T> {
   void normalise_stream(int rows, Rows<U> units, float* scales) const {
     const int width = this->width;
     for (int row = 0; row < rows; ++row) {
-      scales[row] = normalise(stream[row], width, [&](auto at, Floats unit) { at.store(units[row], unit); });
+      scales[row] =
+          normalise(stream[row], width, [&](auto at, Floats unit) { at.store(units[row], unit); });
     }
   }
 
   // stream = stream[first::stride] + dropout(branch + bias)
-  void add_branch(const Attender& h, Rows<float> earlier, const float* bias, const Mask mask) const {
+  void add_branch(const Attender& h, Rows<float> earlier, const float* bias,
+                  const Mask mask) const {
     const int width = this->width;
     for (int row = 0; row < sequences * h.queries; ++row) {
       const uint32_t index = (first_sequence * h.queries + row) * width;
@@ -127,10 +136,12 @@ class Forward : Chunk<T> {
 
     const Mask mask = this->mask(layer, 1);
     for (int item = 0; item < sequences * trunk.heads; ++item) {
-      const int sequence = item / trunk.heads, head = item % trunk.heads, row = sequence * h.queries;
+      const int sequence = item / trunk.heads, head = item % trunk.heads,
+                row = sequence * h.queries;
       float* softmax = a.softmax + (this->all_saved ? item * h.softmax_size() : 0);
-      h.forward(this->head_of(qkv, h, sequence, head), mask, first_sequence * trunk.heads + item, softmax,
-                mixed.from(row, head * h.head_dim), is_folded(trunk) ? a.kept + row : nullptr);
+      h.forward(this->head_of(qkv, h, sequence, head), mask, first_sequence * trunk.heads + item,
+                softmax, mixed.from(row, head * h.head_dim),
+                is_folded(trunk) ? a.kept + row : nullptr);
     }
 
     if (!is_short) apply(layer, kOut, false, this->operand(mixed, rows, a.mixed), rows, branch);
@@ -139,34 +150,51 @@ class Forward : Chunk<T> {
       const float kept = a.kept[row];
       across(width, [&](auto at) { at.add(branch[row], kept * at.load(values_bias)); });
     }
-    add_branch(h, stream.every(h.stride, h.first), trunk.blocks[layer].out_bias.value, this->mask(layer, 2));
+    add_branch(h, stream.every(h.stride, h.first), trunk.blocks[layer].out_bias.value,
+               this->mask(layer, 2));
   }
 
   void mlp(int layer, const Activations<T>& a) {
     const Attender& h = this->attender(layer);
-    const int width = this->width, rows = sequences * h.queries;
+    const int rows = sequences * h.queries;
     normalise_stream(rows, a.mlp_units, a.mlp_scales);
+    if (const int shards = lesser(helpers, rows / kRowsForAHelper); shards > 1) {
+      in_shards(shards, rows, this->width * this->width,
+                [&](int, int64_t begin, int64_t end) { slices(layer, a, begin, end - begin); });
+    } else {
+      slices(layer, a, 0, rows);
+    }
+    add_branch(h, stream, trunk.blocks[layer].down_bias.value, this->mask(layer, 3));
+  }
+
+  void slices(int layer, const Activations<T>& a, int first, int rows) {
+    const int width = this->width;
     for (int slice = 0; slice < kSlices; ++slice) {
-      const Rows<T> hidden = a.hidden[slice];
+      const Rows<T> hidden = a.hidden[slice].from(first);
       const Rows<float> up = before_rounding(hidden);
       const float* bias = packed.bias(layer, kUp + slice);
-      apply(layer, kUp + slice, false, a.mlp_units, rows, up);
+      apply(layer, kUp + slice, false, a.mlp_units.from(first), rows, up);
       for (int row = 0; row < rows; ++row) {
         across(width, [&](auto at) {
           const Floats x = at.load(up[row]) + at.load(bias);
           at.store(hidden[row], x < 0 ? Floats{} : x);  // this way round, a NaN stays
         });
       }
-      apply(layer, kDown + slice, false, hidden, rows, branch, slice > 0);
+      apply(layer, kDown + slice, false, hidden, rows, branch.from(first), slice > 0);
     }
-    add_branch(h, stream, trunk.blocks[layer].down_bias.value, this->mask(layer, 3));
   }
 };
 
 template <class T>
-void forward(int shards, const Trunk& trunk, const Pass& pass, float* packed, float* saved, float* out) {
+void forward(int shards, const Trunk& trunk, const Pass& pass, float* packed, float* saved,
+             float* out) {
   const Plan plan(shards, pass);
-  const int64_t work = plan.chunks() > 1 ? int64_t(plan.tokens) * trunk.width * trunk.width : 0;
+  if (plan.chunks() == 1) {
+    Forward<T> worker(trunk, pass, plan, packed, saved);
+    if (!kIsBf16<T> && trunk.width >= kWidthForHelpers) worker.helpers = shards;
+    return worker.run(0, out);
+  }
+  const int64_t work = int64_t(plan.tokens) * trunk.width * trunk.width;
   in_shards(shards, plan.chunks(), work, [&](int, int64_t begin, int64_t end) {
     if (begin == end) return;
     Forward<T> worker(trunk, pass, plan, packed, saved);
@@ -175,12 +203,15 @@ void forward(int shards, const Trunk& trunk, const Pass& pass, float* packed, fl
 }
 
 template <class T>
-void gather_hidden(const Trunk& trunk, const Pass& pass, const Plan& plan, float* all, int layer, float* out) {
+void gather_hidden(const Trunk& trunk, const Pass& pass, const Plan& plan, float* all, int layer,
+                   float* out) {
   Saved<T> saved(trunk, pass, plan, true);
-  const int width = trunk.width, queries = plan.tokens / (layer == trunk.layers - 1 ? pass.stride : 1);
+  const int width = trunk.width,
+            queries = plan.tokens / (layer == trunk.layers - 1 ? pass.stride : 1);
   for (int chunk = 0; chunk < plan.chunks(); ++chunk) {
     saved.move_to(all + chunk * saved.size());
-    const int first = plan.first_sequence(chunk) * queries, rows = plan.first_sequence(chunk + 1) * queries - first;
+    const int first = plan.first_sequence(chunk) * queries,
+              rows = plan.first_sequence(chunk + 1) * queries - first;
     for (int slice = 0; slice < kSlices; ++slice) {
       const Rows<float> whole{out, kSlices * width};
       copy_rows(saved.block(layer).hidden[slice], rows, width, whole.from(first, slice * width));
@@ -201,7 +232,8 @@ void trunk_forward(int shards, Trunk trunk, Pass pass, float* packed, float* sav
 }
 
 void saved_hidden(int shards, Trunk trunk, Pass pass, float* saved, int layer, float* hidden) {
-  (trunk.bf16 ? gather_hidden<Bf16> : gather_hidden<float>)(trunk, pass, Plan(shards, pass), saved, layer, hidden);
+  (trunk.bf16 ? gather_hidden<Bf16> : gather_hidden<float>)(trunk, pass, Plan(shards, pass), saved,
+                                                            layer, hidden);
 }
 
 }  // namespace cdt::CDT_LEVEL

@@ -31,7 +31,8 @@ struct Rewriter {
     const int64_t area = int64_t(width) * width, slice = square - kUp;
     if (square == kQuery) return {block.qkv, block.qv_bias, block.attention_norm};
     if (square == kKey) return {part(block.qkv, area), {}, block.attention_norm};
-    if (square == kValue) return {part(block.qkv, 2 * area), part(block.qv_bias, width), block.attention_norm};
+    if (square == kValue)
+      return {part(block.qkv, 2 * area), part(block.qv_bias, width), block.attention_norm};
     return {part(block.up, slice * area), part(block.up_bias, slice * width), block.mlp_norm};
   }
 
@@ -48,7 +49,8 @@ struct Rewriter {
       transpose({from.matrix.value, width}, width, width, out);
       if (from.bias.value) memcpy(biases, from.bias.value, 4 * width);
       for (int input = 0; input < width; ++input) {
-        const float gain = from.norm.value[input], shift = from.bias.value ? from.norm.value[width + input] : 0;
+        const float gain = from.norm.value[input],
+                    shift = from.bias.value ? from.norm.value[width + input] : 0;
         across(width, [&](auto at) {
           at.add(biases, at.load(out[input]) * shift);
           at.store(out[input], at.load(out[input]) * gain);
@@ -82,13 +84,15 @@ struct Rewriter {
   // It overwrites `square`.
   void write_shortcut(Rows<float> square, Shortcut to) {
     const auto through = [&](const float* rows, int count, Rows<float> out) {
-      multiply(trunk.library, count, width, width, {rows, width, false}, plain(square), out, false, scratch);
+      multiply(trunk.library, count, width, width, {rows, width, false}, plain(square), out, false,
+               scratch);
     };
     const float* gain = trunk.embed_norm.value;
     centre(square);
     through(gain + width, 1, {to.shift, width});
     for (int input = 0; input < width; ++input) {
-      across(width, [&](auto at) { at.store(square[input], at.load(square[input]) * gain[input]); });
+      across(width,
+             [&](auto at) { at.store(square[input], at.load(square[input]) * gain[input]); });
     }
     centre(square);
     through(trunk.inputs.value, trunk.features, to.matrix);
@@ -105,7 +109,8 @@ struct Rewriter {
       const float d_bias = to.bias.value ? d[width][output] : 0;
       if (to.bias.value) to.bias.sink[output] = d_bias;
       across(width, [&](auto at) {
-        const Floats weight = at.load(to.matrix.value + int64_t(output) * width), pull = at.load(d_matrix[output]);
+        const Floats weight = at.load(to.matrix.value + int64_t(output) * width),
+                     pull = at.load(d_matrix[output]);
         at.add(to.norm.sink, pull * weight);
         at.add(to.norm.sink + width, d_bias * weight);
         at.store(d_matrix[output], pull * at.load(gain) + d_bias * at.load(shift));
@@ -130,7 +135,8 @@ struct Rewriter {
   void write_mlp(const Sums& sums) {
     for (int slice = 0; slice < kSlices; ++slice) {
       write_reader(kUp + slice, sums(layer, kUp + slice));
-      copy_rows(sums(layer, kDown + slice), width, width, Rows<float>{block.down.sink + slice * width, kSlices * width});
+      copy_rows(sums(layer, kDown + slice), width, width,
+                Rows<float>{block.down.sink + slice * width, kSlices * width});
     }
   }
 };
@@ -176,7 +182,8 @@ void unpack_gradients(int shards, Trunk trunk, float* all) {
   const int width = trunk.width;
   in_shards(shards, size, 1, [=](int, int64_t begin, int64_t end) {
     for (int other = 1; other < shards; ++other) {
-      across(end - begin, [&](auto at) { at.add(all + begin, at.load(all + other * size + begin)); });
+      across(end - begin,
+             [&](auto at) { at.add(all + begin, at.load(all + other * size + begin)); });
     }
   });
   copy_rows(sums.embedding(), trunk.features, width, Rows<float>{trunk.inputs.sink, width});

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from cdt_fast import _C
 from cdt_fast.config import Settings
-from cdt_fast.engine import host
 from cdt_fast.engine.parity import Recorder, differences, distinct, relative_error
 from cdt_fast.engine.runtime import cpu_runtime
 from cdt_fast.engine.selfcheck import shake, tolerance
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.networks import EVERY_STEP, LAST_STEP, Architecture
 from cdt_fast.ops.cpu import matmul
+from cdt_fast.ops.interface import Batch
 from cdt_fast.ops.reference import ReferenceOps
 from tests.helpers import random_batch
 
@@ -46,8 +46,7 @@ def shaken(size, ops, dropout=0.0):
 
 
 def ops_for(precision, level, shards):
-    with host.own_modes(shards):
-        return cpu_runtime(precision, "auto", level).ops
+    return cpu_runtime(precision, "auto", level, shards).ops
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -82,6 +81,29 @@ def test_a_pass_without_gradients_matches_too_with_or_without_prepared_weights(
             with torch.no_grad():
                 got, expected = (x.hidden(batch, (batch.actions,), steps) for x in (fast, plain))
             assert relative_error(got, expected) < tolerance(size, precision)
+
+
+@pytest.mark.parametrize("shards", [2, 5])
+def test_threads_that_share_a_lone_sequence_give_what_one_does(shards):
+    size = Architecture(3, 2, context=23, width=100, layers=2, heads=1, time_steps=4)
+    batch = random_batch(size, 1)
+    alone, shared = (shaken(size, ops_for("fp32", LEVELS[-1], x))["policy"] for x in (1, shards))
+    assert relative_error(shared(batch), alone(batch)) < 1e-6
+
+
+def test_no_windows_give_no_rows():
+    size = Architecture(3, 2, context=4, width=16, layers=2, heads=1, time_steps=4)
+    batch = Batch(*(field[:0] for field in random_batch(size, 1)))
+    assert shaken(size, ops_for("fp32", LEVELS[-1], 2))["policy"](batch).shape == (0, 4, 16)
+
+
+def test_an_input_that_changes_before_the_backward_pass_is_refused():
+    size = Architecture(3, 2, context=4, width=16, layers=2, heads=1, time_steps=4)
+    batch = random_batch(size, 2)
+    result = shaken(size, ops_for("fp32", LEVELS[-1], 2))["policy"](batch)
+    batch.observations.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
