@@ -1,6 +1,6 @@
 """Measures the CPU's cases, prints the tables, and writes them to bench/results/.
 
-python -m bench.report [--only TEXT] [--rounds N]
+python -m bench.report [--only TEXT] [--rounds N] [--against CHECKOUT]
 """
 
 import argparse
@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="redo just the groups whose name has this")
     parser.add_argument("--rounds", type=int, default=9)
+    waits.add_against(parser)
     args = parser.parse_args()
 
     facts = machine(CPU)
@@ -29,7 +30,7 @@ def main():
             print(f"\n{table(group, figures.groups[group])}", flush=True)
     if not args.only:
         figures.content["private_megabytes"] = memory.measure()
-        waits.measure(figures)
+        waits.measure(figures, args.against)
     figures.save()
     print(figures.verdict())
 

@@ -18,6 +18,15 @@ def seconds_per_call(function, calls):
     return (time.perf_counter() - start) / calls
 
 
+def settle():
+    """Waits for the last case's threads to stop spinning. onnxruntime's go on for a long time."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def calls_per_round(function):
     """Warms up. Returns how many calls fill a round, and about how long one takes."""
     seconds = seconds_per_call(function, 1)
@@ -38,6 +47,7 @@ def alternate(functions, rounds):
     times = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
+            settle()
             times[name].append(seconds_per_call(function, warm[name][0]))
     return {name: spread(x) for name, x in times.items()}
 

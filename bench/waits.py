@@ -115,17 +115,24 @@ def measure(figures, against=None, only="", brief=False):
     print(f"\n{table(groups)}")
 
 
+def add_against(parser):
+    def built(text):
+        # Otherwise Python would find the installed package in its place.
+        if not any(Path(text).glob("cdt_fast/_C.*.so")):
+            parser.error(f"build {text} first, with: python setup.py build_ext --inplace")
+        return Path(text).absolute()
+
+    parser.add_argument("--against", type=built, help="another built checkout, to time beside this")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another built checkout, to time beside this")
+    add_against(parser)
     parser.add_argument("--brief", action="store_true", help="one round, and no cached run")
     parser.add_argument("--only", default="", help="just the cases whose name has this")
     args = parser.parse_args()
-    # Without this, Python would find the installed package in its place.
-    if args.against and not any(args.against.glob("cdt_fast/_C.*.so")):
-        parser.error(f"build {args.against} first, with: python setup.py build_ext --inplace")
     figures = Figures("cpu", machine(CPU))
-    measure(figures, args.against and args.against.absolute(), args.only, args.brief)
+    measure(figures, args.against, args.only, args.brief)
     print(f"\nwrote {figures.path}")
 
 

@@ -69,8 +69,8 @@ struct Qkv {
   Rows<float> q, k, v;
 };
 
-// A thread's view of the problem, with its scratch space. In `weights` and `pulls`, the keys from
-// keys_for(column) on are kept at zero, so a product's tiles may overhang the causal mask.
+// A thread's view of the problem, with its scratch space. In `weights` and `pulls`, a band of keys
+// from keys_for(column) on is kept at zero, so a product's tiles may overhang the causal mask.
 class Attender {
  public:
   const int head_dim, tokens, first, stride;
@@ -78,11 +78,17 @@ class Attender {
 
   Attender(int head_dim, int tokens, int first, int stride, Scratch& scratch)
       : head_dim(head_dim), tokens(tokens), first(first), stride(stride) {
-    const auto zeros = [&](int64_t rows) {
-      return Rows<float>{
-          static_cast<float*>(memset(scratch.take(rows * padded), 0, 4 * rows * padded)), padded};
+    const auto take = [&](int64_t rows) {
+      return Rows<float>{scratch.take(rows * padded), padded};
     };
-    columns = zeros(head_dim), weights = zeros(tokens), pulls = zeros(tokens);
+    columns = take(head_dim), weights = take(tokens), pulls = take(tokens);
+    memset(columns.data, 0, 4 * head_dim * padded);
+    for (int column = 0; column < padded; column += kLanes) {
+      const int seen = keys_for(column);
+      for (int key = seen; key < lesser(seen + kTileRows * stride, tokens); ++key) {
+        Whole{column}.store(weights[key], Floats{}), Whole{column}.store(pulls[key], Floats{});
+      }
+    }
   }
 
   int64_t softmax_size() const { return int64_t(tokens) * padded; }

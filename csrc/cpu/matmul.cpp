@@ -1,8 +1,4 @@
 // The calls into the matrix libraries, and a product that all threads share.
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "product.h"
 
 namespace cdt::CDT_LEVEL {

@@ -8,6 +8,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -103,6 +106,11 @@ struct Place {
   int count = kLanes;
 
   CDT_INLINE Floats load(const float* row) const {
+#if CDT_LANES == 16 && defined(__AVX512F__)
+    if (!kWhole) return _mm512_maskz_loadu_ps((1u << count) - 1, row + column);
+#elif CDT_LANES == 8 && defined(__AVX2__)
+    if (!kWhole) return _mm256_maskload_ps(row + column, (__m256i)(lane_numbers() < count));
+#endif
     Floats x{};
     memcpy(&x, row + column, 4 * (kWhole ? kLanes : count));
     return x;
