@@ -5,6 +5,7 @@ namespace cdt::CDT_LEVEL {
 namespace {
 
 constexpr int kRowsStep = 12, kMostRows = 120;  // multiples of the microkernel's register tile
+constexpr int kMostDepth = 256;
 
 // Row-major, through Fortran's column-major interface: c.T = b.T @ a.T.
 void with_sgemm(const Library& library, int m, int n, int k, Matrix a, Matrix b, Rows<float> c,
@@ -35,6 +36,14 @@ CDT_INLINE void by_panels(int m, int n, int k, Rows<const T> a, Panels b, Rows<f
     show_extent(c.from(0, column), m, columns);
     kernel(columns, b.first, c.from(0, column));
   }
+}
+
+// A block of x by rows: where it lies, or else in `room`.
+Rows<const float> upright(Matrix x, int row, int column, int rows, int columns, Rows<float> room) {
+  const Rows<const float> stored{x.data, x.stride};
+  if (!x.transposed) return stored.from(row, column);
+  transpose(stored.from(column, row), columns, rows, room);
+  return room;
 }
 
 // Transposes kBlockRows rows of four.
@@ -121,14 +130,21 @@ void multiply(const Library& library, int m, int n, int k, Rows<const Bf16> a, P
 void multiply(const Library& library, int m, int n, int k, Matrix a, Matrix b, Rows<float> c,
               bool add, Scratch scratch) {
   if (!library.fp32) return with_sgemm(library, m, n, k, a, b, c, add);
-  const auto upright = [&](Matrix x, int rows, int columns) -> Rows<const float> {
-    if (!x.transposed) return {x.data, x.stride};
-    const Rows<float> copy = scratch.rows(rows, columns);
-    transpose({x.data, x.stride}, columns, rows, copy);
-    return copy;
-  };
-  const Rows<const float> left = upright(a, m, k), right = upright(b, k, n);
-  multiply(library, m, n, k, left, {right}, c, add, scratch);
+  // In blocks that stay in cache. Packing b pays once several blocks of rows will read it.
+  const int depth = lesser(k, kMostDepth);
+  const Rows<float> left = scratch.rows(a.transposed ? lesser(m, kMostRows) : 0, depth);
+  const Rows<float> right = scratch.rows(b.transposed ? depth : 0, n);
+  float* words = m > 2 * kMostRows ? scratch.take(panels_size<float>(depth, n)) : nullptr;
+  for (int start = 0; start < k; start += depth) {
+    const int count = lesser(depth, k - start);
+    const Rows<const float> part = upright(b, start, 0, count, n, right);
+    const Panels panels = words ? pack<float>(part, count, n, words) : Panels{part};
+    for (int row = 0; row < m; row += kMostRows) {
+      const int rows = lesser(kMostRows, m - row);
+      multiply(library, rows, n, count, upright(a, row, start, rows, count, left), panels,
+               c.from(row), add || start, scratch);
+    }
+  }
 }
 
 // A library's own threading suits large square products. Here each thread takes the rows that it
