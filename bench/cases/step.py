@@ -32,8 +32,9 @@ SHAPES = {
 
 
 def plain(preset, rig, **changes):
+    runtime = rig.runtime()
     trainer = PlainTrainer(rig.data(), rig.settings(preset, **changes), rig.device)
-    return within(rig.runtime(), trainer.step)
+    return within(runtime, trainer.step)
 
 
 def compiled(rig):
