@@ -1,6 +1,5 @@
 """The command line: a file for each command, which parses, calls and prints."""
 
-import atexit
 import gc
 import importlib
 import importlib.metadata
@@ -41,10 +40,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(name: str, args: list[str]) -> None:
-    # Imports make objects that last. Searching them for garbage is a tenth of a short command, and
-    # taking them apart at its end another.
+    # Imports make objects that last, and searching them for garbage is a tenth of a short command.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
     command = importlib.import_module(f"cdt_fast.cli.{name}")
     try:
         command.run(_parse(command, _with_formula_bound(args), f"cdt-fast {name}"))
