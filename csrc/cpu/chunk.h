@@ -45,6 +45,11 @@ class Saved {
   Saved(const Trunk& trunk, const Pass& pass, const Plan& plan, bool for_backward)
       : trunk(trunk), plan(plan), stride(pass.stride), for_backward(for_backward) {
     move_to(nullptr);
+    start_of_blocks = used;
+    carve(1);
+    block_size = used - start_of_blocks;
+    block(trunk.layers - 1);
+    end_of_all = greater(used, start_of_blocks + (trunk.layers > 1) * block_size);
   }
 
   int64_t size() const { return end_of_all; }
@@ -52,11 +57,6 @@ class Saved {
   void move_to(float* memory) {
     data = memory, used = 0;
     raw = rows<float>(plan.tokens), last = rows<float>(plan.tokens / stride);
-    start_of_blocks = used;
-    carve(1);
-    block_size = used - start_of_blocks;
-    block(trunk.layers - 1);
-    end_of_all = greater(used, start_of_blocks + (trunk.layers > 1) * block_size);
   }
 
   Activations<T> block(int layer) {

@@ -10,6 +10,12 @@ float real_steps(const Batch& batch) {
   return float(count);
 }
 
+CDT_INLINE float dot(const float* a, const float* b, int width) {
+  Floats total{};
+  across(width, [&](auto at) { total += at.load(a) * at.load(b); });
+  return sum(total);
+}
+
 // Adds one output's part of a linear head's gradients.
 CDT_INLINE void pull_output(float d, const float* x, const float* weight, int width, float* d_x,
                             float* d_weight) {

@@ -69,25 +69,22 @@ struct Packed {
 // One shard's gradients of the squares, [inputs + 1, outputs], and of the embedding's matrix.
 // Those of the kDown squares are transposed, like their weights, and have no biases.
 struct Sums {
+  const Trunk& trunk;
   float* data;
-  int width, squares, layers, features;
 
   Sums(const Trunk& trunk, float* all, int shard)
-      : width(trunk.width),
-        squares(squares_in_use(trunk)),
-        layers(trunk.layers),
-        features(trunk.features) {
-    data = all ? all + shard * size() : nullptr;
-  }
+      : trunk(trunk), data(all ? all + shard * size() : nullptr) {}
 
+  int64_t first_row(int layer, int square) const {
+    return int64_t(layer * squares_in_use(trunk) + square) * (trunk.width + 1);
+  }
   int64_t size() const {
-    return (int64_t(layers) * squares * (width + 1) + features) * pitch<float>(width);
+    return (first_row(trunk.layers, 0) + trunk.features) * pitch<float>(trunk.width);
   }
   Rows<float> operator()(int layer, int square) const {
-    return Rows<float>{data, pitch<float>(width)}.from(int64_t(layer * squares + square) *
-                                                       (width + 1));
+    return Rows<float>{data, pitch<float>(trunk.width)}.from(first_row(layer, square));
   }
-  Rows<float> embedding() const { return (*this)(layers, 0); }
+  Rows<float> embedding() const { return (*this)(trunk.layers, 0); }
 };
 
 }  // namespace cdt::CDT_LEVEL
