@@ -1,7 +1,8 @@
 // Causal attention with dropout, one head of one sequence at a time, within L1 and L2.
 //
 // Scores are kept transposed, [keys, queries], so a vector holds several queries and softmax needs
-// no sum across lanes. Products skip the tiles that the causal mask would zero.
+// no sum across lanes. The spare lanes come first, beside the queries that see the fewest keys.
+// Products skip the tiles that the causal mask would zero.
 #pragma once
 
 #include "product.h"
@@ -54,6 +55,9 @@ inline void masked_product(int rows, int columns, Strided a, Rows<const float> b
       left[r] = a.data + (row + lesser(r, count - 1)) * a.row_stride;
     const Extent extent = extent_of(row, row + count - 1);
     int column = extent.first_column;
+    for (; kLanes == 16 && column + 4 * kLanes <= columns; column += 4 * kLanes) {  // 32 registers
+      tile<4, kAdd>(left, a.inner_stride, b, extent, Whole{column}, out.from(row), count);
+    }
     for (; column + 2 * kLanes <= columns; column += 2 * kLanes) {
       tile<2, kAdd>(left, a.inner_stride, b, extent, Whole{column}, out.from(row), count);
     }
@@ -74,7 +78,7 @@ struct Qkv {
 class Attender {
  public:
   const int head_dim, tokens, first, stride;
-  const int queries = tokens / stride, padded = whole_vectors(queries);
+  const int queries = tokens / stride, padded = whole_vectors(queries), spare = padded - queries;
 
   Attender(int head_dim, int tokens, int first, int stride, Scratch& scratch)
       : head_dim(head_dim), tokens(tokens), first(first), stride(stride) {
@@ -82,6 +86,8 @@ class Attender {
       return Rows<float>{scratch.take(rows * padded), padded};
     };
     columns = take(head_dim), weights = take(tokens), pulls = take(tokens);
+    by_lane = take(1).data;
+    memset(by_lane, 0, 4 * spare);
     memset(columns.data, 0, 4 * head_dim * padded);
     for (int column = 0; column < padded; column += kLanes) {
       const int seen = keys_for(column);
@@ -100,10 +106,9 @@ class Attender {
     const Rows<float> softmax{saved, padded}, weights = this->weights;
     const float scale = this->scale;
     pair_up(in.k, in.q, softmax);
-    across(queries, [&](auto real) {
-      const Whole at{real.column};
+    for (Whole at{0}; at.column < padded; at.column += kLanes) {
       const int seen = keys_for(at.column), tokens = this->tokens;
-      const Ints position = (lane_numbers() + at.column) * stride + first;
+      const Ints position = greater(lane_numbers() + (at.column - spare), Ints{}) * stride + first;
       Floats peak = at.load(softmax[0]), total{}, left{};
       for (int key = 1; key < seen; ++key) {
         peak = position >= key ? greater(at.load(softmax[key]), peak) : peak;
@@ -115,7 +120,7 @@ class Attender {
         total += weight;
       }
       const Floats share = 1 / total;
-      const uint32_t index = (item * queries + at.column) * tokens;
+      const uint32_t index = (item * queries + at.column - spare) * tokens;
       for (int key = 0; key < seen; ++key) {
         Floats weight = at.load(softmax[key]) * share;
         at.store(softmax[key], weight);
@@ -123,8 +128,9 @@ class Attender {
         at.store(weights[key], weight);
         left += weight;
       }
-      if (kept) real.store(kept, left);
-    });
+      if (kept) at.store(by_lane, left);
+    }
+    if (kept) memcpy(kept, by_lane + spare, 4 * queries);
     to_queries(weights, in.v, mixed);
   }
 
@@ -135,11 +141,11 @@ class Attender {
     const Rows<float> weights = this->weights, pulls = this->pulls;
     const float scale = this->scale;
     pair_up(in.v, d_mixed, pulls);
-    across(queries, [&](auto real) {
-      const Whole at{real.column};
+    if (d_kept) memcpy(by_lane + spare, d_kept, 4 * queries);
+    for (Whole at{0}; at.column < padded; at.column += kLanes) {
       const int seen = keys_for(at.column), tokens = this->tokens;
-      const uint32_t index = (item * queries + at.column) * tokens;
-      const Floats shared = d_kept ? real.load(d_kept) : Floats{};
+      const uint32_t index = (item * queries + at.column - spare) * tokens;
+      const Floats shared = d_kept ? at.load(by_lane) : Floats{};
       Floats total{};
       for (int key = 0; key < seen; ++key) {
         const Floats weight = mask.apply(at.load(softmax[key]), index + key, tokens);
@@ -154,7 +160,7 @@ class Attender {
       // The product's tiles reach a few keys further than these queries see.
       for (int key = seen; key < lesser(seen + kTileRows, tokens); ++key)
         at.store(pulls[key], Floats{});
-    });
+    }
     to_keys<false>(weights, d_mixed, d.v);
     d.k.data == d.v.data ? to_keys<true>(pulls, in.q, d.k) : to_keys<false>(pulls, in.q, d.k);
     to_queries(pulls, in.k, d.q);
@@ -165,31 +171,33 @@ class Attender {
   Rows<float> columns;  // [head_dim, padded]
   Rows<float> weights;  // [tokens, padded], after dropout
   Rows<float> pulls;    // [tokens, padded]
+  float* by_lane;       // [padded]
 
   int position(int query) const { return first + query * stride; }
   int first_query_seeing(int key) const { return greater(key - first + stride - 1, 0) / stride; }
   // How many keys the vector of queries at `column` needs.
-  int keys_for(int column) const { return position(lesser(column + kLanes, queries) - 1) + 1; }
+  int keys_for(int column) const { return position(column + kLanes - spare - 1) + 1; }
 
   // out[keys, padded] = by_key @ by_query.T, for the vectors of queries that see each key.
   void pair_up(Rows<float> by_key, Rows<float> by_query, Rows<float> out) const {
-    transpose(by_query, queries, head_dim, columns);
+    transpose(by_query, queries, head_dim, columns.from(0, spare));
     masked_product<false>(tokens, padded, {by_key.data, by_key.stride, 1}, columns, out,
                           [&](int key, int) {
-                            return Extent{first_query_seeing(key) / kLanes * kLanes, 0, head_dim};
+                            const int lane = spare + first_query_seeing(key);
+                            return Extent{lane / kLanes * kLanes, 0, head_dim};
                           });
   }
 
   // out[queries, head_dim] = pairs.T @ by_key
   void to_queries(Rows<float> pairs, Rows<float> by_key, Rows<float> out) const {
-    masked_product<false>(queries, head_dim, {pairs.data, 1, padded}, by_key, out,
+    masked_product<false>(queries, head_dim, {pairs.data + spare, 1, padded}, by_key, out,
                           [&](int, int last) { return Extent{0, 0, position(last) + 1}; });
   }
 
   // out[keys, head_dim] = pairs @ by_query
   template <bool kAdd>
   void to_keys(Rows<float> pairs, Rows<float> by_query, Rows<float> out) const {
-    masked_product<kAdd>(tokens, head_dim, {pairs.data, padded, 1}, by_query, out,
+    masked_product<kAdd>(tokens, head_dim, {pairs.data + spare, padded, 1}, by_query, out,
                          [&](int key, int) { return Extent{0, first_query_seeing(key), queries}; });
   }
 };

@@ -7,14 +7,15 @@
 namespace cdt::CDT_LEVEL {
 
 // Enough rows to pay for fetching each weight, and few enough that a step's operands stay in L2.
-constexpr int kChunkRows = 120;
+constexpr int kChunkRows = 240;
 
 // How a pass is cut up. No chunk has windows from both copies of the batch.
 struct Plan {
-  int windows, copies, tokens, chunks_a_copy, most_sequences;
+  int shards, windows, copies, tokens, chunks_a_copy, most_sequences;
 
   Plan(int shards, const Pass& pass)
-      : windows(pass.batch.windows),
+      : shards(shards),
+        windows(pass.batch.windows),
         copies(pass.second_actions ? 2 : 1),
         tokens(pass.kinds * pass.batch.steps) {
     const int in_a_round = shards * greater(kChunkRows / tokens, 1);
@@ -24,6 +25,12 @@ struct Plan {
 
   int chunks() const { return copies * chunks_a_copy; }
   int first_sequence(int chunk) const { return int64_t(windows) * chunk / chunks_a_copy; }
+  // Among the saved ones. The threads' chunks alternate, so that a later pass of another length
+  // finds each place in the cache of the thread that writes it.
+  int place(int chunk) const {
+    const int each = chunks() / shards;
+    return chunks() % shards ? chunk : chunk % each * shards + chunk / each;
+  }
 };
 
 // What the backward pass needs of one block.
@@ -137,7 +144,7 @@ class Chunk {
     first_sequence = plan.first_sequence(chunk);
     first_step = first_sequence % plan.windows * pass.batch.steps;
     sequences = plan.first_sequence(chunk + 1) - first_sequence;
-    if (all_saved) saved.move_to(all_saved + chunk * saved.size());
+    if (all_saved) saved.move_to(all_saved + plan.place(chunk) * saved.size());
   }
 
   template <class U = float>

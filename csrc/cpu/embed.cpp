@@ -36,14 +36,20 @@ void embed_forward(int shards, Batch batch, const float* actions, const float* s
           for (int i = 0; i < dim; ++i) x += source[i] * at.load(weights + i * width);
           at.store(raw + start, x);
         });
-        layer_norm(raw + start, inner, width, [&](auto at, Floats y) {
-          at.store(stream + start, mask.apply(y, start + at.column));
-        });
-        layer_norm(stream + start, norm, width,
-                   [&](auto at, Floats y) { at.store(normed + start, y); });
         column += dim;
       }
     }
+    const int64_t first = begin * kinds * width, rows = (end - begin) * kinds;
+    each_unit({raw + first, width}, rows, width, [&](int64_t row, Unit unit) {
+      const int64_t start = first + row * width;
+      layer_norm(unit, inner, width, [&](auto at, Floats y) {
+        at.store(stream + start, mask.apply(y, start + at.column));
+      });
+    });
+    each_unit({stream + first, width}, rows, width, [&](int64_t row, Unit unit) {
+      float* out = normed + first + row * width;
+      layer_norm(unit, norm, width, [&](auto at, Floats y) { at.store(out, y); });
+    });
   });
 }
 
@@ -54,16 +60,17 @@ void embed_backward(int shards, int rows, int width, const float* raw, const flo
   in_shards(shards, rows, 4 * width, [=](int shard, int64_t begin, int64_t end) {
     float* d_inner = open_sink(inner, shard, 2 * width);
     float* d_norm = open_sink(norm, shard, 2 * width);
-    for (int64_t start = begin * width; start < end * width; start += width) {
-      float* out = d_raw + start;
-      layer_norm_backward(stream + start, d_normed + start, norm.value, d_norm, width,
-                          [&](auto at, Floats d) {
-                            d += at.load(d_stream + start);
-                            at.store(out, mask.apply(d, start + at.column));
-                          });
-      layer_norm_backward(raw + start, out, inner.value, d_inner, width,
+    each_unit({stream + begin * width, width}, end - begin, width, [&](int row, Unit unit) {
+      const int64_t start = (begin + row) * width;
+      layer_norm_backward(unit, d_normed + start, norm.value, d_norm, width, [&](auto at, Floats d) {
+        at.store(d_raw + start, mask.apply(d + at.load(d_stream + start), start + at.column));
+      });
+    });
+    each_unit({raw + begin * width, width}, end - begin, width, [&](int row, Unit unit) {
+      float* out = d_raw + (begin + row) * width;
+      layer_norm_backward(unit, out, inner.value, d_inner, width,
                           [&](auto at, Floats d) { at.store(out, d); });
-    }
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// LayerNorm of one row. `norm` is the gain, followed by the shift.
+// LayerNorm. `norm` is the gain, followed by the shift.
 #pragma once
 
 #include "simd.h"
@@ -7,70 +7,74 @@ namespace cdt::CDT_LEVEL {
 
 constexpr float kNormEpsilon = 1e-5f;
 
-CDT_INLINE float row_mean(const float* x, int width) {
-  Floats total{};
-  across(width, [&](auto at) { total += at.load(x); });
-  return sum(total) / width;
+// A row less its mean, over its deviation.
+struct Unit {
+  const float* x;
+  float mean, scale;
+
+  template <class At>
+  CDT_INLINE Floats operator()(At at) const {
+    return (at.load(x) - mean) * scale;
+  }
+};
+
+// Calls body(row, unit) for each row. One row's statistics are a long chain of waits, so a few rows
+// take each stage together.
+template <class Body>
+CDT_INLINE void each_unit(Rows<const float> x, int rows, int width, Body body) {
+  const float share = 1.0f / width;
+  for (int first = 0; first < rows; first += kLanes) {
+    const int count = lesser(kLanes, rows - first);
+    float means[kLanes], scales[kLanes] = {};
+    for (int i = 0; i < count; ++i) {
+      Floats total{};
+      across(width, [&](auto at) { total += at.load(x[first + i]); });
+      means[i] = sum(total) * share;
+    }
+    for (int i = 0; i < count; ++i) {
+      Floats squares{};
+      across(width, [&](auto at) {
+        const Floats centred = at.inside(at.load(x[first + i]) - means[i]);
+        squares += centred * centred;
+      });
+      scales[i] = sum(squares);
+    }
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) scales[i] = 1 / __builtin_sqrtf(scales[i] * share + kNormEpsilon);
+    for (int i = 0; i < count; ++i) body(first + i, Unit{x[first + i], means[i], scales[i]});
+  }
 }
 
-// Hands each part of the row less its mean, times a scale, to emit(at, unit). Returns that scale.
-template <class Emit>
-CDT_INLINE float normalise(const float* x, int width, Emit emit) {
-  const float mean = row_mean(x, width);
-  Floats squares{};
-  across(width, [&](auto at) {
-    const Floats centred = at.inside(at.load(x) - mean);
-    squares += centred * centred;
-  });
-  const float scale = 1 / __builtin_sqrtf(sum(squares) / width + kNormEpsilon);
-  across(width, [&](auto at) { emit(at, (at.load(x) - mean) * scale); });
-  return scale;
-}
-
-template <class T, class Emit>
-CDT_INLINE void normalise_backward(const T* unit, float scale, const float* d_unit, int width,
+// Hands each part of a row's gradient to emit(at, d_x). unit(at) and d_unit(at) give their parts.
+template <class OfUnit, class OfGradient, class Emit>
+CDT_INLINE void normalise_backward(OfUnit unit, float scale, OfGradient d_unit, int width,
                                    Emit emit) {
-  Floats pulls{}, moments{};
+  Floats total{}, moments{};
   across(width, [&](auto at) {
-    pulls += at.load(d_unit);
-    moments += at.load(d_unit) * at.load(unit);
+    total += d_unit(at);
+    moments += d_unit(at) * unit(at);
   });
-  const float share = scale / width, mean_pull = sum(pulls) * share,
-              mean_moment = sum(moments) * share;
-  across(width, [&](auto at) {
-    emit(at, at.load(d_unit) * scale - mean_pull - at.load(unit) * mean_moment);
-  });
+  const float share = scale / width, mean = sum(total) * share, moment = sum(moments) * share;
+  across(width, [&](auto at) { emit(at, d_unit(at) * scale - mean - unit(at) * moment); });
 }
 
 // Hands each part of the result to emit(at, y).
 template <class Emit>
-CDT_INLINE float layer_norm(const float* x, const float* norm, int width, Emit emit) {
-  return normalise(x, width, [&](auto at, Floats unit) {
-    emit(at, unit * at.load(norm) + at.load(norm + width));
-  });
+CDT_INLINE void layer_norm(const Unit unit, const float* norm, int width, Emit emit) {
+  across(width, [&](auto at) { emit(at, unit(at) * at.load(norm) + at.load(norm + width)); });
 }
 
-// Hands each part of x's gradient to emit(at, d_x), which may overwrite that part of d_y.
+// Hands each part of the row's gradient to emit(at, d_x), which may overwrite that part of d_y.
 template <class Emit>
-CDT_INLINE void layer_norm_backward(const float* x, const float* d_y, const float* norm,
+CDT_INLINE void layer_norm_backward(const Unit unit, const float* d_y, const float* norm,
                                     float* d_norm, int width, Emit emit) {
-  const float mean = row_mean(x, width);
-  Floats squares{}, pulls{}, moments{};
-  across(width, [&](auto at) {
-    const Floats centred = at.inside(at.load(x) - mean), pull = at.load(d_y) * at.load(norm);
-    squares += centred * centred;
-    pulls += pull;
-    moments += pull * centred;
-  });
-  const float scale = 1 / __builtin_sqrtf(sum(squares) / width + kNormEpsilon);
-  const float mean_pull = sum(pulls) / width, mean_moment = sum(moments) * scale / width;
-  across(width, [&](auto at) {
-    const Floats unit = (at.load(x) - mean) * scale, d = at.load(d_y);
+  const auto d_unit = [&](auto at) { return at.load(d_y) * at.load(norm); };
+  normalise_backward(unit, unit.scale, d_unit, width, [&](auto at, Floats d_x) {
     if (d_norm) {
-      at.add(d_norm, d * unit);
-      at.add(d_norm + width, d);
+      at.add(d_norm, at.load(d_y) * unit(at));
+      at.add(d_norm + width, at.load(d_y));
     }
-    emit(at, (d * at.load(norm) - mean_pull - unit * mean_moment) * scale);
+    emit(at, d_x);
   });
 }
 

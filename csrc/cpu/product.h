@@ -36,11 +36,9 @@ CDT_INLINE Panels panels_at(const float* words, int rows) {
 template <class T, class From, class At>
 CDT_INLINE Floats load_words(Rows<From> x, int rows, int word_row, At at) {
   if constexpr (!kIsBf16<T>) return at.load(x[word_row]);
-  const auto high_halves = [&](int row) {
-    return kIsBf16<From> ? (Words)at.load(x[row]) : rounded(at.load(x[row]));
-  };
   const int row = 2 * word_row;
-  return (Floats)(high_halves(row) >> 16 | (row + 1 < rows ? high_halves(row + 1) : Words{}));
+  const Words second = row + 1 < rows ? widened(at.halves(x[row + 1])) << 16 : Words{};
+  return (Floats)(widened(at.halves(x[row])) | second);
 }
 
 // Copies x[rows, columns] into `words`, which has room for panels_size.

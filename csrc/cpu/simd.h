@@ -18,6 +18,9 @@
 #include "../stream.h"
 #include "types.h"
 
+#if CDT_LANES == 16 && defined(__AVX512F__)
+#define CDT_AVX512
+#endif
 #define CDT_INLINE inline __attribute__((always_inline))
 
 namespace cdt::CDT_LEVEL {
@@ -64,6 +67,26 @@ CDT_INLINE Words rounded(Floats x) {
   return x == x ? (bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u : Words{} + 0x7FC00000u;
 }
 
+// Compilers make several instructions of these conversions, where AVX-512 has one.
+CDT_INLINE Words widened(Halves x) {
+#ifdef CDT_AVX512
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)x);
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+CDT_INLINE Halves narrowed(Floats x) {
+#ifdef CDT_AVX512
+  if (kHasBf16) {
+    __m256i result;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(x));
+    return (Halves)result;
+  }
+#endif
+  return __builtin_convertvector(rounded(x) >> 16, Halves);
+}
+
 template <class T>
 struct Rows {
   T* data;
@@ -106,7 +129,7 @@ struct Place {
   int count = kLanes;
 
   CDT_INLINE Floats load(const float* row) const {
-#if CDT_LANES == 16 && defined(__AVX512F__)
+#ifdef CDT_AVX512
     if (!kWhole) return _mm512_maskz_loadu_ps((1u << count) - 1, row + column);
 #elif CDT_LANES == 8 && defined(__AVX2__)
     if (!kWhole) return _mm256_maskload_ps(row + column, (__m256i)(lane_numbers() < count));
@@ -119,17 +142,22 @@ struct Place {
     using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
     // A typed store: after a memcpy the compiler would have to reload every pointer and size.
     if (kWhole) *reinterpret_cast<Unaligned*>(row + column) = x;
+#ifdef CDT_AVX512
+    else _mm512_mask_storeu_ps(row + column, (1u << count) - 1, x);
+#else
     else memcpy(row + column, &x, 4 * count);
+#endif
   }
   CDT_INLINE Floats load(const Bf16* row) const {
-    Halves x;
-    memcpy(&x, row + column, sizeof x);
-    return (Floats)(__builtin_convertvector(x, Words) << 16);
+    return (Floats)(widened(halves(row)) << 16);
   }
+  CDT_INLINE Halves halves(const Bf16* row) const {
+    return *reinterpret_cast<const Halves*>(row + column);
+  }
+  CDT_INLINE Halves halves(const float* row) const { return narrowed(load(row)); }
   // A whole vector, so that a row of odd length ends in the zero that completes its last pair.
   CDT_INLINE void store(Bf16* row, Floats x) const {
-    *reinterpret_cast<Halves*>(row + column) =
-        __builtin_convertvector(rounded(inside(x)) >> 16, Halves);
+    *reinterpret_cast<Halves*>(row + column) = narrowed(inside(x));
   }
   CDT_INLINE void add(float* row, Floats x) const { store(row, load(row) + x); }
   CDT_INLINE Floats inside(Floats x) const {

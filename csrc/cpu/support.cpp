@@ -12,6 +12,12 @@
 
 namespace cdt {
 
+#ifdef CDT_X86
+const bool kHasBf16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+#else
+const bool kHasBf16 = false;
+#endif
+
 void* thread_buffer(int number, int64_t bytes) {
   struct Buffer {
     std::unique_ptr<void, decltype(&free)> memory{nullptr, free};

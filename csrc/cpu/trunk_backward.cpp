@@ -21,10 +21,10 @@ class Backward : Chunk<T> {
     const int width = this->width, queries = this->read.queries;
     const Rows<const float> pulls = Rows<const float>{d_out, width}.from(first_sequence * queries);
     float* d_norm = sink(trunk.last_norm);
-    for (int row = 0; row < sequences * queries; ++row) {
-      layer_norm_backward(saved.last[row], pulls[row], trunk.last_norm.value, d_norm, width,
-                          [&](auto at, Floats d) { at.store(d_stream[row], d); });
-    }
+    each_unit(saved.last, sequences * queries, width, [&](int row, Unit unit) {
+      layer_norm_backward(unit, pulls[row], trunk.last_norm.value, d_norm, width,
+                          [out = d_stream[row]](auto at, Floats d) { at.store(out, d); });
+    });
     for (int layer = trunk.layers - 1; layer >= 0; --layer) {
       const Activations<T> a = saved.block(layer);
       mlp(layer, a);
@@ -103,9 +103,17 @@ class Backward : Chunk<T> {
       add_gradient(layer, kUp + slice, by_units, d_hidden, rows);
       apply(layer, kUp + slice, true, d_hidden, rows, d_units, slice > 0);
     }
+    add_through_norm(a.mlp_units, a.mlp_scales, rows);
+  }
+
+  // Adds what `d_units` gives the stream.
+  template <class U>
+  void add_through_norm(Rows<U> units, const float* scales, int rows) const {
+    const int width = this->width;
     for (int row = 0; row < rows; ++row) {
-      normalise_backward(a.mlp_units[row], a.mlp_scales[row], d_units[row], width,
-                         [&](auto at, Floats d) { at.add(d_stream[row], d); });
+      const auto parts = [](auto* x) { return [x](auto at) { return at.load(x); }; };
+      normalise_backward(parts(units[row]), scales[row], parts(d_units[row]), width,
+                         [out = d_stream[row]](auto at, Floats d) { at.add(out, d); });
     }
   }
 
@@ -113,7 +121,7 @@ class Backward : Chunk<T> {
   void project(int layer, int square, Rows<T> by_units, Rows<float> d, int rows, Rows<float> out,
                bool add) {
     const Rows<T> pulls = this->operand(d, rows, spare);
-    if (trained) add_up_rows(d, rows, this->width, sums(layer, square)[this->width]);
+    if (trained && square != kKey) add_up_rows(d, rows, this->width, sums(layer, square)[this->width]);
     add_gradient(layer, square, by_units, pulls, rows);
     apply(layer, square, true, pulls, rows, out, add);
   }
@@ -161,15 +169,14 @@ class Backward : Chunk<T> {
     project(layer, kQuery, by_units, d_qkv.q, rows, d_units.every(h.stride, h.first), true);
 
     // From the end, since the rows of the tokens that were read spread out to their places.
-    for (int query = rows - 1, row = all - 1; query >= 0; --query) {
+    for (int query = rows - 1, row = all - 1; h.stride > 1 && query >= 0; --query) {
       for (int place = h.stride - 1; place >= 0; --place, --row) {
-        const bool is_read = place == h.first;
-        normalise_backward(a.units[row], a.scales[row], d_units[row], width,
-                           [&](auto at, Floats d) {
-                             at.store(d_stream[row], is_read ? d + at.load(d_stream[query]) : d);
-                           });
+        across(width, [&](auto at) {
+          at.store(d_stream[row], place == h.first ? at.load(d_stream[query]) : Floats{});
+        });
       }
     }
+    add_through_norm(a.units, a.scales, all);
   }
 
   void embed(float* d_steps, float* d_actions) {
@@ -177,14 +184,16 @@ class Backward : Chunk<T> {
     const Mask mask = this->mask(0, 0);
     float* d_norm = sink(trunk.embed_norm);
     // Frozen weights leave only the actions' tokens to go back through.
-    for (int row = trained ? 0 : kinds - 1; row < steps * kinds; row += trained ? 1 : kinds) {
+    const int first = trained ? 0 : kinds - 1, every = trained ? 1 : kinds;
+    each_unit(saved.raw.every(every, first), steps * kinds / every, width, [&](int i, Unit unit) {
+      const int row = first + i * every;
       const uint32_t index = (first_sequence * tokens + row) * width;
       float* d = d_stream[row];
       if (mask.active)
         across(width, [&](auto at) { at.store(d, mask.apply(at.load(d), index + at.column)); });
-      layer_norm_backward(saved.raw[row], d, trunk.embed_norm.value, d_norm, width,
+      layer_norm_backward(unit, d, trunk.embed_norm.value, d_norm, width,
                           [&](auto at, Floats x) { at.store(d, x); });
-    }
+    });
     if (d_actions) {
       const auto [inputs, count, row] = this->source(kinds - 1);
       const Rows<float> d = d_stream.every(kinds, kinds - 1);

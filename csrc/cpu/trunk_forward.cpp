@@ -28,11 +28,11 @@ class Forward : Chunk<T> {
     }
     const int width = this->width, queries = this->read.queries;
     const Rows<float> result = Rows<float>{out, width}.from(first_sequence * queries);
-    copy_rows(stream, sequences * queries, width, saved.last);
-    for (int row = 0; row < sequences * queries; ++row) {
-      layer_norm(stream[row], trunk.last_norm.value, width,
-                 [&](auto at, Floats y) { at.store(result[row], y); });
-    }
+    if (this->all_saved) copy_rows(stream, sequences * queries, width, saved.last);
+    const float* norm = trunk.last_norm.value;
+    each_unit(stream, sequences * queries, width, [&](int row, Unit unit) {
+      layer_norm(unit, norm, width, [&](auto at, Floats y) { at.store(result[row], y); });
+    });
   }
 
  private:
@@ -75,12 +75,14 @@ class Forward : Chunk<T> {
     look_up({trunk.inputs.value, width}, {trunk.time.value, width}, stream,
             [&](int row, auto at, Floats x) { at.store(raw[row], x); });
     const Mask mask = this->mask(0, 0);
-    for (int row = 0; row < sequences * tokens; ++row) {
+    const float* norm = trunk.embed_norm.value;
+    each_unit(raw, sequences * tokens, width, [&](int row, Unit unit) {
       const uint32_t index = (first_sequence * tokens + row) * width;
-      embedding_scales[row] = layer_norm(
-          raw[row], trunk.embed_norm.value, width,
-          [&](auto at, Floats y) { at.store(stream[row], mask.apply(y, index + at.column)); });
-    }
+      embedding_scales[row] = unit.scale;
+      layer_norm(unit, norm, width, [&, out = stream[row]](auto at, Floats y) {
+        at.store(out, mask.apply(y, index + at.column));
+      });
+    });
   }
 
   // The first block's units @ square.
@@ -94,10 +96,10 @@ class Forward : Chunk<T> {
   template <class U>
   void normalise_stream(int rows, Rows<U> units, float* scales) const {
     const int width = this->width;
-    for (int row = 0; row < rows; ++row) {
-      scales[row] =
-          normalise(stream[row], width, [&](auto at, Floats unit) { at.store(units[row], unit); });
-    }
+    each_unit(stream, rows, width, [&](int row, Unit unit) {
+      scales[row] = unit.scale;
+      across(width, [&](auto at) { at.store(units[row], unit(at)); });
+    });
   }
 
   // stream = stream[first::stride] + dropout(branch + bias)
@@ -209,7 +211,7 @@ void gather_hidden(const Trunk& trunk, const Pass& pass, const Plan& plan, float
   const int width = trunk.width,
             queries = plan.tokens / (layer == trunk.layers - 1 ? pass.stride : 1);
   for (int chunk = 0; chunk < plan.chunks(); ++chunk) {
-    saved.move_to(all + chunk * saved.size());
+    saved.move_to(all + plan.place(chunk) * saved.size());
     const int first = plan.first_sequence(chunk) * queries,
               rows = plan.first_sequence(chunk + 1) * queries - first;
     for (int slice = 0; slice < kSlices; ++slice) {

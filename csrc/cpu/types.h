@@ -84,6 +84,8 @@ struct Pass {
 
 // These are in support.cpp, so that all SIMD levels share them.
 
+// Whether the processor has AVX512-BF16, as all with AMX do.
+extern const bool kHasBf16;
 // The calling thread's buffer of that number, which it keeps for later calls.
 void* thread_buffer(int number, int64_t bytes);
 // Nothing can be thrown across OpenMP. One keeps the exception in flight, and one throws it later.

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,7 @@ class Tape:
         # Powers of two, so that near sizes share blocks. Pages that are never touched cost nothing.
         size = 1 << (count - 1).bit_length()
         spare = self._spare[size] or self._spare[2 * size]
-        block = spare.pop() if spare else _floats(size)
+        block = spare.pop() if spare else _block(size)
         self._blocks[block.data_ptr()] = block
         lease = block.numpy()[:count]  # lives as long as any view of the tensor below
         weakref.finalize(lease, self._spare[len(block)].append, block).atexit = False
@@ -64,6 +65,12 @@ class Tape:
 def _floats(*shape: int) -> Tensor:
     """Kernels take its address, so the caller's default type and device must not apply."""
     return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _block(size: int) -> Tensor:
+    """On a cache line. NumPy, unlike PyTorch, asks for huge pages, which spare the TLB."""
+    room = np.empty(size + 16, np.float32)
+    return torch.from_numpy(room[-room.ctypes.data % 64 // 4 :][:size])
 
 
 class _State(threading.local):
