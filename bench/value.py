@@ -2,14 +2,12 @@
 
     python -m bench.value [--methods cdt-v bc bc-top] [--sets hopper:medium process] [--seeds 0 1 2]
 
-`bc-top` clones the tenth of the episodes with the best returns. Where the processor has no bf16,
-`--precision bf16` emulates its rounding, which shows how it learns and nothing about its speed.
+`bc-top` clones the tenth of the episodes with the best returns.
 """
 
 import argparse
 import itertools
 import time
-from unittest import mock
 
 import numpy as np
 import torch
@@ -42,8 +40,7 @@ def process_cost(act, seed):
     return cost / UNBROKEN_STEPS
 
 
-@mock.patch("cdt_fast.engine.runtime.has_bf16", lambda: True)
-def score(name, method, seed, precision="fp32"):
+def score(name, method, seed, precision="auto"):
     if method in OPERATORS:
         rng = np.random.default_rng(seed)
         return process_cost(lambda x: OPERATORS[method].act(x, rng), seed)
@@ -66,7 +63,7 @@ def main():
     parser.add_argument("--methods", nargs="+", default=["cdt-v", "cdt", "bc", "bc-top"])
     parser.add_argument("--sets", nargs="+", default=[*NINE, *SMALL], choices=[*NINE, *SMALL])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("| set | method | mean ± deviation | seeds | seconds a run |\n|---|---|---:|---|---:|")

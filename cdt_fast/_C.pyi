@@ -4,7 +4,6 @@ from typing import Any
 import numpy as np
 
 HAS_CUDA: bool
-HAS_BF16: bool  # the processor has
 SIMD_LEVELS: dict[str, Any]  # slowest first; each has the functions of csrc/cpu/kernels.inc
 
 class Sampler:
@@ -26,4 +25,5 @@ class Sampler:
 def fill_returns_to_go(
     rewards: np.ndarray, episode_starts: np.ndarray, out: np.ndarray
 ) -> None: ...
+def takes_bf16(library: tuple[int, ...], /) -> bool: ...
 def with_threads_asleep(function: Callable[[], Any], /) -> Any: ...

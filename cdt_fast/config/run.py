@@ -130,7 +130,7 @@ class Machine:
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
-    """Of matrix products. auto is tf32 on a GPU that has it, else fp32."""
+    """Of matrix products. auto is tf32 on a GPU, bf16 for quick on a CPU that has it, else fp32."""
     matmul: Literal["auto", "mkl", "onednn", "mm"] = "auto"
     """The cpu back end's matrix library. auto is onednn where it runs, then mkl, then mm."""
     kernels: Literal["auto", "layers", "parts"] = "auto"

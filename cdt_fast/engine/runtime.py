@@ -69,6 +69,8 @@ class Runtime:
         else:
             device = f"cpu ({torch.get_num_threads()} threads)"
         how = "interpreted" if self.interpreted else "emulated" if self.simulated else None
+        if self.taped and self.precision == "bf16" and not has_bf16():
+            how = "emulated, which is slower than fp32"
         notes = self.precision, self.simd, self.matmul, how
         return f"device {device} | backend {self.backend} ({', '.join(filter(None, notes))})"
 
@@ -114,7 +116,9 @@ def choose_runtime(
     precision: str = "auto",
     matmul: str = "auto",
     kernels: str = "auto",
+    preset: str | None = None,
 ) -> Runtime:
+    """`preset` is that of a run that will train."""
     where = _choose_device("cpu" if (device, backend) == ("auto", "cpu") else str(device))
     on_gpu = where.type == "cuda"
     if backend == "auto":
@@ -122,13 +126,18 @@ def choose_runtime(
     capability = _capability(where, backend)
     if precision == "auto":
         precision = "tf32" if capability >= 80 else "fp32"
+        # bf16 is known to learn as well at this preset alone.
+        if (backend, matmul) == ("cpu", "auto") and preset in ("auto", "quick") and has_bf16():
+            precision = "bf16"
     if precision == "tf32" and capability < 80:
         raise InputError("--precision tf32 needs a GPU of compute capability 8.0 or later.")
     on_tensor_cores = backend == "triton" and capability >= 80
-    if precision == "bf16" and not (on_tensor_cores or (backend == "cpu" and has_bf16())):
+    if precision == "bf16" and not (
+        on_tensor_cores or (backend == "cpu" and libraries()[0] != "mm")
+    ):
         raise InputError(
             "--precision bf16 needs the triton back end on a GPU of compute capability 8.0 or "
-            "later, or the cpu back end with AVX512-BF16 or AMX."
+            "later, or the cpu back end with oneDNN or MKL."
         )
     if kernels != "auto" and backend != "triton":
         raise InputError("--kernels applies only to the triton back end.")
@@ -151,7 +160,7 @@ def choose_runtime(
 def cpu_runtime(
     precision: str, matmul: str, simd: str | None = None, threads: int | None = None
 ) -> Runtime:
-    """Takes bf16 on trust: where the processor has none, its rounding is emulated."""
+    """Where the processor has no bf16 it is emulated, so that a run can go on anywhere."""
     levels, threads = list(_C.SIMD_LEVELS), threads or torch.get_num_threads()
     simd = simd or os.environ.get("CDT_FAST_SIMD") or levels[-1]
     if simd not in levels:

@@ -150,5 +150,5 @@ def check_equations(runtime: Runtime) -> None:
 def fail(place: str, detail: str) -> NoReturn:
     raise TrainingError(
         f"the self-check failed in {place}: {detail}. Nothing was trained. "
-        "Use --backend reference on this machine."
+        "On this machine, use --precision fp32, or else --backend reference."
     )

@@ -42,7 +42,7 @@ def moves(config: TrainConfig, saved: Mapping[str, Any]) -> bool:
 
 def run_runtime(config: TrainConfig, saved: Mapping[str, Any]) -> Runtime:
     """The recorded one, if there is one and the run does not move."""
-    asked = [getattr(config, name) for name in CHOICES]
+    asked = [getattr(config, name) for name in (*CHOICES, "preset")]
     if "backend" not in saved or moves(config, saved):
         return choose_runtime(*asked)
     changes = _changes(config, saved)

@@ -103,6 +103,21 @@ py::object with_threads_asleep(const py::function& function) {
   return result;
 }
 
+// oneDNN may be held below what the processor has, and tells only by refusing a product.
+bool takes_bf16(Argument<Library>::Passed fields) {
+  const Library library = Argument<Library>::from(fields);
+  const uint16_t zeros[32] = {};
+  float result[16];
+  try {
+    if (!kHasBf16) return false;
+    library.bf16(1, 16, 2, 2, 16, 16, false, zeros, zeros, result, true);
+    library.release_tiles(true);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 #define CDT_BIND(LEVEL, NAME) bind(level, #NAME, &LEVEL::NAME)
@@ -123,7 +138,6 @@ py::object with_threads_asleep(const py::function& function) {
 
 void bind_cpu_kernels(py::module_& module) {
   py::dict levels;  // slowest first
-  bool has_bf16 = false;
   CDT_BIND_LEVEL(portable)
 #if defined(CDT_EMULATE_LEVELS)
   CDT_BIND_LEVEL(avx2)
@@ -132,10 +146,9 @@ void bind_cpu_kernels(py::module_& module) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) CDT_BIND_LEVEL(avx2)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) CDT_BIND_LEVEL(avx512)
-  has_bf16 = __builtin_cpu_supports("avx512bf16");  // as have all processors with AMX
 #endif
-  module.attr("HAS_BF16") = has_bf16;
   module.attr("SIMD_LEVELS") = levels;
+  module.def("takes_bf16", &takes_bf16);
   module.def("with_threads_asleep", &with_threads_asleep);
 }
 

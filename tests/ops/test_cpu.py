@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -137,8 +138,7 @@ def test_each_library_does_a_linear_layers_products(library, shards, rows, input
     assert relative_error(tokens, expected) < 1e-5
 
 
-def test_bf16_is_near_fp32_and_refused_without_hardware(logs, monkeypatch):
-    monkeypatch.setattr(runtime, "has_bf16", lambda: True)  # emulated where it must be
+def test_bf16_is_near_fp32_and_is_checked_as_a_run_starts(logs, monkeypatch):
     metrics = []
     for precision in ("fp32", "bf16"):
         trainer = tiny_trainer(logs, precision=precision, batch_size=32)
@@ -154,6 +154,33 @@ def test_bf16_is_near_fp32_and_refused_without_hardware(logs, monkeypatch):
     with pytest.raises(TrainingError, match="self-check failed in op trunk"):
         tiny_trainer(logs, precision="bf16")
 
-    monkeypatch.setattr(runtime, "has_bf16", lambda: False)
-    with pytest.raises(InputError, match="AVX512-BF16"):
-        tiny_trainer(logs, precision="bf16")
+
+@pytest.mark.parametrize(
+    ("has_bf16", "flags", "precision"),
+    [
+        (True, {}, "bf16"),
+        (True, {"preset": "auto"}, "bf16"),
+        (False, {}, "fp32"),
+        (True, {"preset": "paper"}, "fp32"),
+        (True, {"matmul": "mm"}, "fp32"),
+        (True, {"backend": "reference"}, "fp32"),
+    ],
+)
+def test_quick_alone_takes_bf16_by_default(has_bf16, flags, precision, logs, monkeypatch):
+    monkeypatch.setattr(runtime, "has_bf16", lambda: has_bf16)
+    assert tiny_trainer(logs, precision="auto", **flags).runtime.precision == precision
+
+
+def test_a_run_in_bf16_goes_on_where_onednn_has_none_and_says_so(logs, tmp_path):
+    flags = {"steps": 2, "out": tmp_path / "run", "eval_episodes": 0}
+    tiny_trainer(logs, precision="bf16", **flags).fit()
+    script = f"""
+from tests.helpers import tiny_trainer
+print(tiny_trainer({str(logs)!r}, precision="auto").runtime.precision)
+again = tiny_trainer({str(logs)!r}, precision="auto", steps=4, out={str(flags["out"])!r}, resume=True)
+again.step()
+print(again.runtime.describe(), again.metrics()["action_error"] > 0)
+"""
+    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    said = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert re.fullmatch(r"fp32\n.*bf16.*emulated.* True\n", said)

@@ -48,7 +48,13 @@ def libraries() -> list[str]:
 
 
 def has_bf16() -> bool:
-    return _C.HAS_BF16 and "onednn" in libraries()
+    """Whether products in bf16 run natively here."""
+    return "onednn" in libraries() and _takes_bf16()
+
+
+@functools.cache
+def _takes_bf16() -> bool:
+    return _C.takes_bf16((*_addresses("onednn"), 0, 0))
 
 
 def entry_points(library: str) -> tuple[int, ...]:
@@ -56,7 +62,7 @@ def entry_points(library: str) -> tuple[int, ...]:
     if library == "mkl":
         return 0, 0, 0, *_addresses(library)
     fp32, *for_bf16 = _addresses(library)
-    return fp32, *(for_bf16 if _C.HAS_BF16 else (0, 0)), 0, 0
+    return fp32, *(for_bf16 if _takes_bf16() else (0, 0)), 0, 0
 
 
 def _mm(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:

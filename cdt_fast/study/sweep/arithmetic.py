@@ -27,8 +27,8 @@ def keep_arithmetic(
     if not (plan and used):
         return Arithmetic(shared, threads)
     free = {*varied, *(x for x in plan.varied if getattr(shared, x) != "auto")}
-    if not {"backend", "precision"}.isdisjoint({*varied, *plan.varied}):
-        free |= {"matmul", "kernels"}  # each back end and precision has its own
+    if not {"backend", "precision", "preset", "matmul"}.isdisjoint({*varied, *plan.varied}):
+        free |= {"precision", "matmul", "kernels"}  # these follow from one another
     kept = {x: used[x] for x in (*CHOICES, "threads") if used.get(x) and x not in free}
     given = {name: getattr(shared, name, threads) for name in kept}
     for name, value in given.items():
