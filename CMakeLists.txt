@@ -33,7 +33,7 @@ find_package(OpenMP COMPONENTS CXX)
 target_sources(_C PRIVATE csrc/cpu/bindings.cpp csrc/cpu/support.cpp)
 
 function(add_simd_level name lanes)
-  set(sources add_norm attention embed heads matmul optimizer relu
+  set(sources add_norm attention embed heads matmul optimizer perceptron relu
       trunk_backward trunk_forward trunk_weights)
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})

@@ -20,7 +20,7 @@ from cdt_fast.method.networks import Architecture
 from cdt_fast.training.units import fit_units
 
 OBSERVATIONS, ACTIONS = 17, 6  # Walker2d's and HalfCheetah's
-TINY = {"batch_size": 1, "context": 2, "width": 16, "layers": 1}
+TINY = {"batch_size": 1, "context": 2, "width": 16, "layers": 1, "critic_steps": 2}
 
 
 class Rig(NamedTuple):
@@ -42,13 +42,13 @@ class Rig(NamedTuple):
             return dataset(20_000, self.observations)
         return dataset(100_000 if self.rehearsal else 1_000_000)
 
-    def runtime(self, backend="auto", precision="auto", matmul="auto", kernels="auto"):
+    def runtime(self, backend="auto", precision="auto", matmul="auto", kernels="auto", preset=None):
         if self.rehearsal and backend == "auto":
             stand_in = {"auto": "tf32", "bf16": "fp16"}.get(precision, precision)
             return triton_runtime(self.device, stand_in, kernels)
         if self.device.type == "cuda":
             need_gpu()
-        return choose_runtime(str(self.device), backend, precision, matmul, kernels)
+        return choose_runtime(str(self.device), backend, precision, matmul, kernels, preset)
 
     def engine(self, s, runtime):
         data = self.data()

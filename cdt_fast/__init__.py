@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from cdt_fast.config import TrainConfig
     from cdt_fast.data.sources import load_dataset
     from cdt_fast.errors import CdtError
+    from cdt_fast.method.cdt_v import CDTV
     from cdt_fast.method.declaration import Network, Variant
-    from cdt_fast.method.variants import BC, CDT, CDTV, DT, DTCR, DTR
+    from cdt_fast.method.variants import BC, CDT, DT, DTCR, DTR
     from cdt_fast.study.report.write import report
     from cdt_fast.study.sweep.launch import sweep
     from cdt_fast.training.judging import judge

@@ -24,6 +24,7 @@ FAST_BACKENDS = [
 ]
 BACKENDS = ["reference", *FAST_BACKENDS]
 TINY = {"preset": "quick", "batch_size": 3, "context": 4, "width": 12, "layers": 2, "heads": 2}
+TINY |= {"critic_steps": 50}
 
 
 def backend_flags(name, monkeypatch):

@@ -7,14 +7,16 @@ import torch
 from torch import nn
 
 from bench.common import ACTIONS, OBSERVATIONS, dataset, within
-from cdt_fast.engine.regression import CLIP, RATE, ROWS, WEIGHT_DECAY, Regression
-from cdt_fast.method.perceptron import HIDDEN, WIDTH
-from cdt_fast.reporter import SILENT
+from cdt_fast.config import Settings
+from cdt_fast.engine import host
+from cdt_fast.engine.preparing import compute_on
+from cdt_fast.method.cdt_v.fitting import CriticPreparation
+from cdt_fast.method.cdt_v.least_squares import CLIP, ROWS, LeastSquares
+from cdt_fast.method.cdt_v.perceptron import HIDDEN, WIDTH
+from cdt_fast.method.preparation import Context
 from cdt_fast.training.units import fit_units
-from cdt_fast.training.valuation import Valuation
 
 STEPS, INPUTS = 50, OBSERVATIONS + ACTIONS
-POLICY_STEPS = 200
 
 
 class PlainPerceptron(nn.Module):
@@ -40,7 +42,8 @@ def _rows():
 
 def plain(rig):
     runtime, network = rig.runtime(), PlainPerceptron().to(rig.device)
-    optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    rates = {"lr": Settings.critic_learning_rate, "weight_decay": Settings.critic_weight_decay}
+    optimizer = torch.optim.AdamW(network.parameters(), **rates, fused=True)
     inputs, targets = (torch.from_numpy(x).to(rig.device).split(ROWS) for x in _rows())
 
     def fit():
@@ -54,24 +57,24 @@ def plain(rig):
 
 
 def ours(rig):
-    runtime, rows = rig.runtime(), _rows()
+    """On a CPU it takes one thread, and leaves the other to the critic's other network."""
+    runtime, rows = rig.runtime(preset="quick"), _rows()
     with runtime.active():
-        regression = Regression(INPUTS, 0, 100_000, torch.Generator().manual_seed(0), runtime)
-    return within(runtime, lambda: regression.fit(*rows))
+        generator = torch.Generator().manual_seed(0)
+        fit = LeastSquares(INPUTS, 0, 100_000, Settings(), generator, compute_on(runtime))
+    return host.own_modes(1)(within(runtime, lambda: fit.fit(*rows)))
 
 
 def whole(rig, steps):
-    runtime, data = rig.runtime(), dataset(steps)
-    scaling = fit_units(data, None).scaling
-    return within(
-        runtime, lambda: Valuation(data, scaling, 0, runtime, SILENT).fitted(POLICY_STEPS)
-    )
+    runtime, data = rig.runtime(preset="quick"), dataset(steps)
+    context = Context(data, fit_units(data, None).scaling, Settings(), compute_on(runtime))
+    return host.own_modes(1)(within(runtime, lambda: CriticPreparation().fit(context, None)))
 
 
 def groups(rig):
     twins = {"plain eager": partial(plain, rig), "default": partial(ours, rig)}
     return {f"{STEPS} steps of the critic's regression": twins} | {
-        f"the critic for a run of {POLICY_STEPS} steps, by logged steps: {steps:,}": {
+        f"the critic's whole fit, by logged steps: {steps:,}": {
             "default": partial(whole, rig, steps)
         }
         for steps in (100_000, 1_000_000)

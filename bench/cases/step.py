@@ -53,7 +53,7 @@ def compiled(rig):
 
 
 def ours(preset, rig, backend="auto", precision="auto", matmul="auto", kernels="auto", **changes):
-    runtime = rig.runtime(backend, precision, matmul, kernels)
+    runtime = rig.runtime(backend, precision, matmul, kernels, preset)
     return rig.engine(rig.settings(preset, **changes), runtime).step
 
 

@@ -9,7 +9,7 @@ import torch
 from cdt_fast.acting import step
 from cdt_fast.acting.actor import Actor, unpadded_batch
 from cdt_fast.acting.policy_file import PolicyFile
-from cdt_fast.data.scaling import Scaling
+from cdt_fast.data.draws import scaled_rows
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.engine import host
 from cdt_fast.engine.runtime import Runtime
@@ -49,12 +49,6 @@ def logged_windows(
             first_steps = first_steps + data.first_steps[episodes[owners]]
         fields += [x.astype(np.int32) for x in (first_steps, real.sum(1))]
         yield Windows(Batch(*map(torch.from_numpy, fields)), owners, rows, real)
-
-
-def scaled_rows(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
-    shift, factor = scaling.affine()[STEP_ARRAYS.index(name)]
-    scaled = (np.asarray(getattr(data, name))[rows] - shift) * factor
-    return scaled.clip(-1, 1) if name == "actions" else scaled
 
 
 @host.own_modes()

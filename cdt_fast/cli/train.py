@@ -6,7 +6,7 @@ import tyro
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.flags import given_flags
 from cdt_fast.config import Layout, TrainConfig
-from cdt_fast.config.run import Essentials, Machine, Model, Monitoring, Optimiser, Start
+from cdt_fast.config.run import Critic, Essentials, Machine, Model, Monitoring, Optimiser, Start
 from cdt_fast.method.declaration import reward_sources
 from cdt_fast.method.variants import VariantName
 
@@ -38,6 +38,7 @@ class Options(_Named):
     data: Layout
     model: Model
     optimiser: Optimiser
+    critic: Critic
     monitoring: Monitoring
     machine: Machine
 

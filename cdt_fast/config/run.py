@@ -104,6 +104,26 @@ class Optimiser:
 
 
 @dataclass(frozen=True)
+class Critic:
+    """For cdt-v: the critic that is fitted before the policy."""
+
+    discount: float | None = None
+    """0.99. The critic looks about 1 / (1 − discount) steps ahead."""
+    critic_steps: int | None = None
+    """10,000 updates of each of its two networks."""
+    critic_learning_rate: float | None = None
+    """AdamW's peak rate, 0.002."""
+    critic_weight_decay: float | None = None
+    """AdamW's, 0.4."""
+    critic_trace: float | None = None
+    """V-trace's λ, 0.97."""
+    critic_optimism: float | None = None
+    """0.3: its targets weigh the better actions by 1 plus this, and the others by 1 less."""
+    critic_step_scale: float | None = None
+    """1: multiplies how far it moves the policy's actions. 0 only clones the better episodes."""
+
+
+@dataclass(frozen=True)
 class Monitoring:
     """Evaluations, logs and checkpoints."""
 
@@ -138,7 +158,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class TrainConfig(Layout, Machine, Monitoring, Optimiser, Model, Start, Essentials):
+class TrainConfig(Layout, Machine, Monitoring, Critic, Optimiser, Model, Start, Essentials):
     """Train a policy. A setting left at None comes from the preset, the task or the data."""
 
     def __post_init__(self) -> None:

@@ -32,6 +32,13 @@ class Settings:
     alpha_learning_rate: float = 2e-5
     alpha_min: float = 0.3
     alpha_max: float = 100.0
+    discount: float = 0.99
+    critic_steps: int = 10_000
+    critic_learning_rate: float = 2e-3
+    critic_weight_decay: float = 0.4  # with little, V learns each logged fall by heart
+    critic_trace: float = 0.97  # a shorter one leans on V's slopes, and Walker2d then falls more
+    critic_optimism: float = 0.3
+    critic_step_scale: float = 1.0
     eval_episodes: int = 100
     interim_episodes: int | None = None
     eval_every: int = 10_000

@@ -3,8 +3,16 @@
 import numpy as np
 import torch
 
-from cdt_fast.data.store import Dataset
+from cdt_fast.data.scaling import Scaling
+from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.ops import stream
+
+
+def scaled_rows(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
+    """Of one array, as the sampler gives them."""
+    shift, factor = scaling.affine()[STEP_ARRAYS.index(name)]
+    scaled = (np.asarray(getattr(data, name)).take(rows, 0) - shift) * factor
+    return scaled.clip(-1, 1) if name == "actions" else scaled
 
 
 class Draws:

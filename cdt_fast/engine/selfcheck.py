@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NoReturn, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +10,7 @@ from cdt_fast.config import Settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.parity import Call, Recorder, differences, distinct, relative_error
-from cdt_fast.engine.regression import ROWS, Regression
-from cdt_fast.engine.runtime import Runtime, choose_runtime
+from cdt_fast.engine.runtime import Runtime
 from cdt_fast.errors import TrainingError
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.losses import FUSED
@@ -22,7 +20,7 @@ from cdt_fast.ops.interface import Batch, Ops
 from cdt_fast.ops.reference import ReferenceOps
 
 # Relative errors. Only these ops have products that the precision rounds; the rest err by 1e-6.
-ROUNDED_OPS = ("trunk", "embed", "attention", "mlp")
+ROUNDED_OPS = ("trunk", "embed", "attention", "mlp", "perceptron")
 # About three times what a paper-size trunk errs by.
 TOLERANCE = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 3e-2}
 
@@ -110,21 +108,10 @@ def _check_ops_and_losses(engine: Engine) -> None:
         fail("the whole step", f"its losses are off by {error:.1e} from the reference")
 
 
-def check_regression(runtime: Runtime, inputs: int, actions: int) -> None:
-    """Two replayed steps of a critic's fit, against the reference back end's on the CPU."""
-    rng, gradients = np.random.default_rng(0), []
-    x, y = (rng.standard_normal((2 * ROWS, n), np.float32) for n in (inputs, actions or 1))
-    for each in (runtime, choose_runtime("cpu", "reference")):
-        generator = torch.Generator().manual_seed(0)
-        regression = Regression(inputs, actions, 1_000, generator, each)
-        head = regression.network.head.weight.value.detach()  # at 0, it would hide the rest
-        head.copy_(torch.randn(head.shape, generator=generator) / 8)
-        regression.fit(x, y + 1)
-        gradients.append(regression.optimizer.state.mean)
-    error = relative_error(gradients[0].cpu(), gradients[1])
-    # Looser than an op's, since rounding flips a few ReLUs.
-    if error > 10 * TOLERANCE[runtime.precision]:
-        fail("the critic's fit", f"its gradients are off by {error:.1e} from the reference")
+def check_fit(precision: str, place: str, got: Tensor, expected: Tensor) -> None:
+    """For a variant's preparation. Looser than an op's, since rounding flips a few ReLUs."""
+    if (error := relative_error(got, expected)) > 10 * TOLERANCE[precision]:
+        fail(place, f"its gradients are off by {error:.1e} from the reference")
 
 
 def check_equations(runtime: Runtime) -> None:

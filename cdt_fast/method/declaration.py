@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `--help` and `report` read the declarations, and import no 
 
     from cdt_fast.method.learner import Learner
     from cdt_fast.method.networks import Architecture
+    from cdt_fast.method.preparation import Preparation
     from cdt_fast.method.terms import Loss
     from cdt_fast.ops.interface import Batch
 
@@ -40,6 +41,7 @@ PLAIN_POLICY = Network(TOKENS[1:], answers_at="observation")
 REWARD_MODEL = Network(TOKENS[1:], answers_at="action", outputs=1)
 # A policy file holds these alone, so that acting needs none of the variant's code.
 ACTING = {"policy": (RETURN_POLICY, PLAIN_POLICY), "reward": (REWARD_MODEL,)}
+POLICY_METRICS = {"action_error": "Action error"}
 
 
 class Variant:
@@ -69,6 +71,21 @@ class Variant:
     def modules(self, size: Architecture) -> Mapping[str, nn.Module]:
         """Further PyTorch modules. `policy.x` moves with `policy`; `x` has its own optimiser."""
         return {}
+
+    def preparation(self) -> Preparation:
+        """What it fits to the log before its first step."""
+        from cdt_fast.method.cdt_v.fitting import CriticPreparation
+        from cdt_fast.method.preparation import Preparation
+
+        return CriticPreparation() if self.valued else Preparation()
+
+    def takes(self, setting: str) -> bool:
+        """Whether that setting can change its runs."""
+        if setting.startswith(("alpha_", "action_error_threshold")):
+            return self.constrained
+        if setting.startswith(("critic_", "discount")):
+            return self.valued
+        return setting != "target_return" or takes_target(self.networks)
 
     def step(self, learner: Learner, batch: Batch) -> Mapping[str, Loss | Tensor]:
         """Updates the networks once, and returns the metrics."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from cdt_fast.config import Settings
 from cdt_fast.errors import InputError
 from cdt_fast.method import losses
-from cdt_fast.method.critic import PREFIX, Critic, blank_critic
-from cdt_fast.method.modules import adopt, initial_modules
+from cdt_fast.method.cdt_v.critic import Critic
+from cdt_fast.method.modules import BUFFERS, adopt, initial_modules
 from cdt_fast.method.networks import Architecture, Transformer, in_shards, initial_weights
 from cdt_fast.method.optimizer import FlatAdamW, make_schedule
 from cdt_fast.method.terms import Loss, Term
@@ -49,8 +49,8 @@ class Learner:
             for role, weights in initial.items()
         }
         self._buffers = adopt(self.modules, self.optimizers, device)
-        blank = blank_critic(size) if variant.valued else {}
-        self._critic = Critic({name: x.to(device) for name, x in blank.items()}, ops)
+        self.fitted = {name: x.to(device) for name, x in variant.preparation().blank(size).items()}
+        self._buffers |= {f"{BUFFERS}{name}": x for name, x in self.fitted.items()}
 
     def step(self, batch: Batch) -> None:
         self._draws, self._constraint = 0, None
@@ -112,7 +112,7 @@ class Learner:
     def critic(self) -> Critic:
         if not self.variant.valued:
             raise InputError(f"variant {self.variant} uses a critic, so it must set valued = True.")
-        return self._critic
+        return Critic(self.fitted, self.ops)
 
     @property
     def steps_done(self) -> Tensor:
@@ -168,7 +168,6 @@ class Learner:
         """Live views of everything that one step hands to the next, under stable names."""
         state = self.weights() | self._named("mean", "mean.") | self._named("variance", "variance.")
         state |= self._buffers | self.untaken() | {"clock": self.schedule.clock}
-        state |= {f"{PREFIX}{name}": x for name, x in self._critic.tensors.items()}
         return state if self.dual is None else state | {"dual": self.dual.state}
 
     def load_state(self, state: dict[str, Tensor]) -> None:

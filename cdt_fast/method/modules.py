@@ -12,6 +12,7 @@ from cdt_fast.method.networks import Architecture
 from cdt_fast.method.optimizer import FlatAdamW
 
 _SEEDING = threading.Lock()  # modules draw their first weights from PyTorch's one generator
+BUFFERS = "buffers."  # in a checkpoint, before all that no optimiser moves
 RESERVED = ("mean", "variance", "totals", "buffers")  # these begin other names in a checkpoint
 
 
@@ -49,11 +50,11 @@ def adopt(
             if parameter.requires_grad:
                 flat[parameter] = optimizers[role].weights[own].value
             else:
-                buffers[f"buffers.{name}"] = parameter.detach()
+                buffers[BUFFERS + name] = parameter.detach()
         for part in module.modules():
             for name, parameter in list(
                 part.named_parameters(recurse=False, remove_duplicate=False)
             ):
                 setattr(part, name, flat.get(parameter, parameter))
-        buffers |= {f"buffers.{name}": x for name, x in module.named_buffers(key)}
+        buffers |= {BUFFERS + name: x for name, x in module.named_buffers(key)}
     return buffers

@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING, Literal
 
 from cdt_fast.config import Settings, TrainConfig, resolve_settings
 from cdt_fast.errors import InputError
-from cdt_fast.method.declaration import PLAIN_POLICY, RETURN_POLICY, REWARD_MODEL, Variant
+from cdt_fast.method.cdt_v import CDTV
+from cdt_fast.method.declaration import (
+    PLAIN_POLICY,
+    POLICY_METRICS,
+    RETURN_POLICY,
+    REWARD_MODEL,
+    Variant,
+)
 
 if TYPE_CHECKING:
     from cdt_fast.method.learner import Learner
     from cdt_fast.method.terms import Metrics
     from cdt_fast.ops.interface import Batch
 
-POLICY_METRICS = {"action_error": "Action error"}
 REWARD_METRICS = {"reward_loss": "Reward model"}
 
 
@@ -92,27 +98,6 @@ class BC(DT):
     name = "bc"
     networks = {"policy": PLAIN_POLICY}
     baselines = ("dt",)
-
-
-class CDTV(Variant):
-    """CDT with a long-run value in place of the next reward. It needs no target and no clock."""
-
-    name = "cdt-v"
-    networks = BC.networks
-    metrics = POLICY_METRICS
-    valued = timeless = True
-    # A step has one pass to CDT's three, so twice the steps still take less time.
-    presets = {"quick": {"steps": 4_000, "learning_rate": 3e-3, "eval_every": 1_000}}
-    baselines = ("bc", "cdt")
-
-    def step(self, learner: Learner, batch: Batch) -> Metrics:
-        policy = learner["policy"]
-        hidden = policy(batch)
-        proposed, error = learner.action_error(hidden.detach(), policy.head, batch)
-        aims = batch.actions + learner.critic.shift(batch.observations, proposed)
-        _, miss = learner.action_error(hidden, policy.head, batch._replace(actions=aims))
-        learner.descend("policy", miss)
-        return {"action_error": error}
 
 
 class RewardFit(Variant):

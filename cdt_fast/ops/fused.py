@@ -29,7 +29,7 @@ from cdt_fast.ops.interface import (
     tokens_per_step,
 )
 from cdt_fast.ops.kernels import Attended, Embedded, Kernels
-from cdt_fast.ops.parts import trunk_by_parts
+from cdt_fast.ops.parts import perceptron_by_parts, trunk_by_parts
 
 
 def _head_inputs(x: Tensor, head: Head, batch: Batch, outputs: int, copies: int = 1) -> Any:
@@ -59,7 +59,7 @@ def action_rows(batch: Batch, weights: Embedding) -> Tensor:
 
 
 class FusedOps:
-    trunk = trunk_by_parts
+    trunk, perceptron = trunk_by_parts, perceptron_by_parts
     relu_outputs: list[Tensor] | None = None  # a parity check sets this, to see which units were on
 
     def __init__(self, kernels: Kernels) -> None:

@@ -90,6 +90,14 @@ class Trunk(NamedTuple):
         return self.last_norm.sink is not None
 
 
+class Residual(NamedTuple):
+    """An MLP and a bias that add to the stream, and the LayerNorm that follows."""
+
+    mlp: Mlp
+    bias: Weight
+    norm: Weight
+
+
 class TrunkSize(NamedTuple):
     width: int
     heads: int
@@ -233,6 +241,9 @@ class Ops(Protocol):
         dropout: Dropout,
     ) -> tuple[Tensor, Tensor]:
         """stream[read] + dropout(branch + bias), [S, Q, W], and the same through `norm`."""
+
+    def perceptron(self, x: Tensor, blocks: tuple[Residual, ...]) -> Tensor:
+        """[S, T, inputs] -> [S, T, W]. The stream begins at 0, and the first block reads `x`."""
 
     def adamw(self, state: AdamState, schedule: Schedule) -> None:
         """Clip the gradient by its norm and take one AdamW step."""

@@ -17,6 +17,7 @@ from cdt_fast.ops.interface import (
     Embedding,
     Head,
     Read,
+    Residual,
     Schedule,
     Trunk,
     TrunkSize,
@@ -265,3 +266,20 @@ class ChunkKernels(Kernels, Protocol):
 
     def saved_hidden(self, this: Pass, saved: Tensor) -> list[Tensor]:
         """What each block's ReLU gave: [S, T or Q, 4W]."""
+
+    def perceptron_forward(
+        self, x: Tensor, blocks: tuple[Residual, ...], keep: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """[S, T, W], and with `keep` all that the backward pass needs."""
+
+    def perceptron_backward(
+        self,
+        x: Tensor,
+        blocks: tuple[Residual, ...],
+        saved: Tensor,
+        d_out: Tensor,
+        d_x: Tensor | None,
+    ) -> None: ...
+
+    def perceptron_hidden(self, blocks: tuple[Residual, ...], saved: Tensor) -> list[Tensor]:
+        """What each block's ReLU gave."""

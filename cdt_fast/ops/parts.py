@@ -1,8 +1,8 @@
-"""A trunk as a chain of small ops: the definition that the layer kernels must match."""
+"""Networks as chains of small ops: the definitions that the larger kernels must match."""
 
 from torch import Tensor
 
-from cdt_fast.ops.interface import Batch, Dropout, Ops, Read, Trunk
+from cdt_fast.ops.interface import Batch, Dropout, Ops, Read, Residual, Trunk
 
 
 def trunk_by_parts(
@@ -27,4 +27,11 @@ def trunk_by_parts(
         )
         x = ops.mlp(x, block.mlp)
         stream, x = ops.add_norm(stream, x, block.mlp_bias, next_norm, Read(), drop.at(3))
+    return x
+
+
+def perceptron_by_parts(ops: Ops, x: Tensor, blocks: tuple[Residual, ...]) -> Tensor:
+    stream = x.new_zeros(*x.shape[:2], len(blocks[0].bias.value))
+    for mlp, bias, norm in blocks:
+        stream, x = ops.add_norm(stream, ops.mlp(x, mlp), bias, norm, Read(), Dropout())
     return x

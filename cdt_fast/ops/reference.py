@@ -25,7 +25,7 @@ from cdt_fast.ops.interface import (
     Weight,
     tokens_per_step,
 )
-from cdt_fast.ops.parts import trunk_by_parts
+from cdt_fast.ops.parts import perceptron_by_parts, trunk_by_parts
 from cdt_fast.ops.stream import keep_mask
 
 
@@ -52,7 +52,7 @@ def adam_direction(grad: Tensor, moments: Sequence[Tensor], rates: Tensor) -> Te
 
 class ReferenceOps:
     shards = 0
-    trunk = trunk_by_parts
+    trunk, perceptron = trunk_by_parts, perceptron_by_parts
 
     def splits(self, size: TrunkSize) -> int:
         return 0

@@ -14,7 +14,7 @@ from cdt_fast.ops.interface import Dropout
 
 # Site 0 draws the windows. A step's nth pass of a network has the sites from n times this on.
 PASS_SITES = 1 << 10
-DRAWS_SITE = 1  # the rows that a critic is fitted to
+DRAWS_SITE = 1  # the rows of a variant's preparation
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cdt_fast.ops.attach import attach
 from cdt_fast.ops.fused import FusedOps, action_rows
-from cdt_fast.ops.interface import Batch, Dropout, Read, Trunk, TrunkSize
+from cdt_fast.ops.interface import Batch, Dropout, Read, Residual, Trunk, TrunkSize
 from cdt_fast.ops.kernels import ChunkKernels, LayerKernels, Pass, Use
 
 
@@ -98,3 +98,18 @@ class ChunkOps(FusedOps):
 
         read_again = batch.returns_to_go, batch.observations, batch.first_steps, *actions
         return attach(backward, (out,), actions[:1], weights._replace(packed=None), read_again)[0]
+
+    def perceptron(self, x: Tensor, blocks: tuple[Residual, ...]) -> Tensor:
+        k, x = self.kernels, x.contiguous()
+        out, saved = k.perceptron_forward(x, blocks, torch.is_grad_enabled())
+        if saved is None:
+            return out
+        if self.relu_outputs is not None:
+            self.relu_outputs += k.perceptron_hidden(blocks, saved)
+
+        def backward(d_out: Tensor) -> tuple[Tensor | None]:
+            d_x = k.empty(*x.shape) if x.requires_grad else None
+            k.perceptron_backward(x, blocks, saved, d_out.contiguous(), d_x)
+            return (d_x,)
+
+        return attach(backward, (out,), (x,), blocks, (x,))[0]

@@ -20,6 +20,10 @@ from cdt_fast.runs.folder import CHECKPOINT, RunFolder, read_json
 
 VERSION = 3
 TOTALS_OF_VERSION_1 = ("reward_loss", "hinge", "action_error", "steps")
+FIXED_IN_VERSION_3 = {
+    **{"discount": 0.99, "critic_learning_rate": 2e-3, "critic_weight_decay": 0.4},
+    **{"critic_trace": 0.97, "critic_optimism": 0.3, "critic_step_scale": 1.0},
+}
 
 
 def save_checkpoint(
@@ -108,5 +112,8 @@ def recorded_setup(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _recipe(header: dict[str, Any]) -> dict[str, Any]:
-    optional = {"holdout": 0.0, "restarts": []}
-    return optional | header.get("recipe", {})
+    recipe = {"holdout": 0.0, "restarts": []} | header.get("recipe", {})
+    if "steps" in recipe and "discount" not in recipe:
+        first_leg = min([*recipe["restarts"], recipe["steps"]])
+        recipe |= FIXED_IN_VERSION_3 | {"critic_steps": min(15 * first_leg, 10_000)}
+    return recipe

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -151,8 +150,7 @@ class Plan:
             low, high = list(self.task.action_low), list(self.task.action_high)
             extra["env"] = f"a function whose actions run from {low} to {high}"
         extra["init_fingerprint"] = self.init and self.init.fingerprint
-        if self.variant.valued:
-            extra["ends_checksum"] = zlib.crc32(self.log.terminated.tobytes())
+        extra |= self.variant.preparation().recipe(self.log)
         recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 

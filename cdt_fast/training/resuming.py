@@ -12,7 +12,7 @@ from cdt_fast.engine.runtime import Runtime, choose_runtime, cpu_runtime
 from cdt_fast.errors import InputError
 
 # Their defaults differ between releases or machines, or would change with an extension.
-KEPT = ("holdout", "alpha_min", "target_return", "preset", "steps", "warmup_steps")
+KEPT = ("holdout", "alpha_min", "target_return", "preset", "steps", "warmup_steps", "critic_steps")
 
 
 def arithmetic(runtime: Runtime) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from cdt_fast.acting.policy import Policy
 from cdt_fast.config import TrainConfig
 from cdt_fast.engine import host, memory
 from cdt_fast.engine.engine import Engine
+from cdt_fast.engine.preparing import compute_on
 from cdt_fast.engine.selfcheck import check_equations, self_check
 from cdt_fast.errors import InputError
+from cdt_fast.method.modules import BUFFERS
+from cdt_fast.method.preparation import Context
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import checkpoint, folder
-from cdt_fast.training import valuation
 from cdt_fast.training.backlog import Backlog
 from cdt_fast.training.duties import Run, duties
 from cdt_fast.training.interrupts import Interrupted, Interrupts
@@ -61,14 +63,16 @@ class Trainer:
         self._stopping = False
 
     def _new_engine(self, resumed: Path | None) -> Engine:
-        plan, scaling = self.plan, self.plan.units.scaling
-        if not plan.variant.valued:
-            return Engine(plan.data, scaling, plan.size, plan.settings, plan.runtime)
-        with host.own_modes(plan.threads):
-            critic = valuation.critic_for(plan, resumed, self.reporter)
-            data = valuation.favoured(plan.data, scaling, critic)
-        engine = Engine(data, scaling, plan.size, plan.settings, plan.runtime)
-        engine.learner.critic.load(critic)
+        plan, runtime, preparation = self.plan, self.runtime, self.plan.variant.preparation()
+        blank = {name: x.to(runtime.device) for name, x in preparation.blank(plan.size).items()}
+        stored = checkpoint.load_part(resumed, BUFFERS, blank, plan.recipe()) if resumed else None
+        scaling, compute = plan.units.scaling, compute_on(runtime)
+        with host.own_modes(1 if runtime.taped else plan.threads):
+            context = Context(plan.data, scaling, plan.settings, compute, self.reporter)
+            fitted, data = preparation.fit(context, stored)
+        engine = Engine(data, scaling, plan.size, plan.settings, runtime)
+        for name, tensor in engine.learner.fitted.items():
+            tensor.copy_(fitted[name])
         return engine
 
     def step(self) -> None:

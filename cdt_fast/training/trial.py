@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from cdt_fast.config import DEFAULT_DATASET, PRESETS, TrainConfig
+from cdt_fast.config import DEFAULT_DATASET, TrainConfig
 from cdt_fast.method.variants import settings_for
 
 DATASET_STEPS, INTERIM_EPISODES = 100_000, 4
@@ -28,5 +28,6 @@ def with_data_named(
 def _dataset_steps(config: TrainConfig, preset: str, saved: Mapping[str, Any]) -> int | None:
     if saved:
         return saved.get("dataset_steps")
-    is_short = settings_for(config, preset).first_leg <= PRESETS["quick"].steps
+    usual = settings_for(TrainConfig(variant=config.variant), preset).steps
+    is_short = settings_for(config, preset).first_leg <= usual
     return DATASET_STEPS if preset == "quick" and is_short else None

@@ -57,11 +57,18 @@ template <>
 struct Argument<Attention>
     : StructArgument<Attention, float*, int64_t, float*, int64_t, float*, int, int, int, int, int, int> {};
 // Bytes that hold the blocks' fields: a tuple for each weight would slow acting down.
-template <>
-struct Argument<const Block*> {
+template <class Struct>
+struct BytesArgument {
   using Passed = std::string_view;
-  static const Block* from(Passed bytes) { return reinterpret_cast<const Block*>(bytes.data()); }
+  static const Struct* from(Passed bytes) { return reinterpret_cast<const Struct*>(bytes.data()); }
 };
+template <>
+struct Argument<const Block*> : BytesArgument<Block> {};
+template <>
+struct Argument<const Residual*> : BytesArgument<Residual> {};
+template <>
+struct Argument<Perceptron>
+    : StructArgument<Perceptron, Library, bool, const Residual*, int, int, int, int, int> {};
 template <>
 struct Argument<Use> {
   using Passed = int;
@@ -132,7 +139,7 @@ bool takes_bf16(Argument<Library>::Passed fields) {
     CDT_BIND(LEVEL, matmul), CDT_BIND(LEVEL, lanes), CDT_BIND_PAIR(LEVEL, trunk);              \
     CDT_BIND(LEVEL, packed_size), CDT_BIND(LEVEL, saved_size), CDT_BIND(LEVEL, sums_size);     \
     CDT_BIND(LEVEL, pack_trunk), CDT_BIND(LEVEL, unpack_gradients);                            \
-    CDT_BIND(LEVEL, saved_hidden);                                                             \
+    CDT_BIND(LEVEL, saved_hidden), CDT_BIND_PAIR(LEVEL, perceptron);                           \
     levels[#LEVEL] = level;                                                                    \
   }
 

@@ -18,6 +18,11 @@ void trunk_backward(int shards, Trunk trunk, Pass pass, float* packed, float* sa
 void unpack_gradients(int shards, Trunk trunk, float* sums);
 void saved_hidden(int shards, Trunk trunk, Pass pass, float* saved, int layer, float* hidden);
 
+void perceptron_forward(int shards, Perceptron net, int rows, const float* x, float* saved,
+                        float* out);
+void perceptron_backward(int shards, Perceptron net, int rows, const float* x, float* saved,
+                         const float* d_out, float* d_x);
+
 void embed_forward(int shards, Batch batch, const float* actions, const float* second_actions,
                    int kinds, int width, const float* matrix, const float* time, int time_rows,
                    const float* inner, const float* norm, Dropout dropout, float* features,

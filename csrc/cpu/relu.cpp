@@ -6,10 +6,7 @@ namespace cdt::CDT_LEVEL {
 void relu_forward(int shards, int rows, int width, float* hidden, const float* bias) {
   in_shards(shards, rows, width / 4, [=](int, int64_t begin, int64_t end) {
     for (float* row = hidden + begin * width; row < hidden + end * width; row += width) {
-      across(width, [&](auto at) {
-        const Floats x = at.load(row) + at.load(bias);
-        at.store(row, x < 0 ? Floats{} : x);  // this way round, a NaN stays
-      });
+      across(width, [&](auto at) { at.store(row, relu(at.load(row) + at.load(bias))); });
     }
   });
 }
@@ -20,8 +17,7 @@ void relu_backward(int shards, int rows, int width, const float* hidden, Weight 
     float* d_bias = open_sink(bias, shard, width);
     for (int64_t start = begin * width; start < end * width; start += width) {
       across(width, [&](auto at) {
-        const Floats pull = at.load(d_hidden + start);
-        const Floats d = at.load(hidden + start) > 0 ? pull : Floats{};
+        const Floats d = relu_backward(at.load(hidden + start), at.load(d_hidden + start));
         at.store(d_hidden + start, d);
         if (d_bias) at.add(d_bias, d);
       });

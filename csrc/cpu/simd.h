@@ -173,6 +173,9 @@ CDT_INLINE void across(int width, Body body) {
   if (__builtin_expect(column < width, 0)) body(Place<false>{column, width - column});
 }
 
+CDT_INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }  // this way round, a NaN stays
+CDT_INLINE Floats relu_backward(Floats y, Floats d_y) { return y > 0 ? d_y : Floats{}; }
+
 // exp for x <= 0, to 2e-7. Results too small to matter are 0, since denormals are slow.
 CDT_INLINE Floats exp_of_negative(Floats x) {
   const Floats shifted = x * 1.44269504f + 12582912.0f;  // 1.5 * 2^23 rounds to an integer

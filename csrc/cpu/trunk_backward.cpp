@@ -95,7 +95,7 @@ class Backward : Chunk<T> {
       apply(layer, kDown + slice, true, d_branch, rows, d_inner);
       for (int row = 0; row < rows; ++row) {
         across(width, [&](auto at) {
-          const Floats pull = at.load(d_inner[row]), d = at.load(hidden[row]) > 0 ? pull : Floats{};
+          const Floats d = relu_backward(at.load(hidden[row]), at.load(d_inner[row]));
           at.store(d_hidden[row], d);
           if (d_bias) at.add(d_bias, d);
         });

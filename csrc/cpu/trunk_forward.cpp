@@ -177,10 +177,7 @@ class Forward : Chunk<T> {
       const float* bias = packed.bias(layer, kUp + slice);
       apply(layer, kUp + slice, false, a.mlp_units.from(first), rows, up);
       for (int row = 0; row < rows; ++row) {
-        across(width, [&](auto at) {
-          const Floats x = at.load(up[row]) + at.load(bias);
-          at.store(hidden[row], x < 0 ? Floats{} : x);  // this way round, a NaN stays
-        });
+        across(width, [&](auto at) { at.store(hidden[row], relu(at.load(up[row]) + at.load(bias))); });
       }
       apply(layer, kDown + slice, false, hidden, rows, branch.from(first), slice > 0);
     }

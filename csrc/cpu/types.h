@@ -74,6 +74,18 @@ struct Trunk {
   int width, heads, layers, features, time_rows;
 };
 
+struct Residual {
+  Weight up, up_bias, down, down_bias, norm;
+};
+
+struct Perceptron {
+  Library library;
+  bool bf16;
+  const Residual* blocks;
+  int layers, inputs, width, hidden;  // the width is at least 8
+  int pitch;                          // of the saved activations' rows
+};
+
 struct Pass {
   Batch batch;
   const float* actions;

@@ -14,8 +14,9 @@ from cdt_fast.config import Settings
 from cdt_fast.data.sampler import empty_batch
 from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
-from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime
+from cdt_fast.method.cdt_v.least_squares import LeastSquares
+from cdt_fast.method.preparation import Compute
 from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.whole import LayerOps
 from tests.helpers import TRITON_DEVICE, VARIANTS, architecture, assert_same_tensors, tiny_trainer
@@ -89,12 +90,12 @@ def test_nor_does_a_step_of_a_critics_fit(actions):
 
     meta, traces = torch.device("meta"), [Launches(), Launches()]
     kernels = TritonKernels(meta, "tf32", GPU_SHARDS)
-    runtime = Runtime(meta, "triton", "tf32", LayerOps(kernels))
-    regression = Regression(17, actions, 10, torch.Generator(), runtime)
+    compute = Compute(LayerOps(kernels), meta)
+    fit = LeastSquares(17, actions, 10, Settings(), torch.Generator(), compute)
     for trace in traces:
         kernels.launch = lambda kernel, *args, to=trace, **options: to.note(kernel, (args, options))
         with trace:
-            regression.step()
+            fit.step()
     assert traces[0].log == traces[1].log
     assert 20 < len(traces[0].log) < 30
 

@@ -1,6 +1,7 @@
 """The check runs on GPUs, but is the same code for any fused back end."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,11 +10,15 @@ import torch
 from cdt_fast.acting import check
 from cdt_fast.acting.actor import Actor
 from cdt_fast.engine.engine import Engine
+from cdt_fast.engine.preparing import compute_on
 from cdt_fast.engine.runtime import triton_runtime
-from cdt_fast.engine.selfcheck import TOLERANCE, check_regression, self_check
+from cdt_fast.engine.selfcheck import TOLERANCE, check_fit, self_check
 from cdt_fast.errors import TrainingError
 from cdt_fast.method import losses
+from cdt_fast.method.cdt_v.least_squares import verify
+from cdt_fast.ops.cpu import tape
 from cdt_fast.ops.cpu.kernels import CpuKernels
+from cdt_fast.ops.cpu.trunk import TrunkKernels
 from tests.helpers import (
     FAST_BACKENDS,
     TRITON_DEVICE,
@@ -31,17 +36,26 @@ def triton_engine(logs, kernels, **changes):
         return Engine(cpu.data, cpu.scaling, cpu.learner.size, cpu.learner.settings, runtime)
 
 
+def checked(runtime):
+    return compute_on(runtime)._replace(verify=partial(check_fit, runtime.precision))
+
+
 @pytest.mark.parametrize("backend", FAST_BACKENDS[1:])
 @pytest.mark.parametrize(("inputs", "actions"), [(23, 0), (1, 3)])
 def test_a_critics_fit_matches_the_reference(backend, inputs, actions, monkeypatch):
-    check_regression(runtime_for(backend, monkeypatch), inputs, actions)
+    verify(inputs, actions, checked(runtime_for(backend, monkeypatch)))
 
 
-def test_a_wrong_kernel_in_a_critics_fit_is_caught(monkeypatch):
-    right = CpuKernels.relu_backward
-    monkeypatch.setattr(CpuKernels, "relu_backward", lambda k, x, *rest: right(k, x + 1, *rest))
+def test_a_wrong_kernel_in_a_critics_fit_is_caught(logs, monkeypatch):
+    right = TrunkKernels.perceptron_backward
+
+    def wrong(kernels, x, blocks, *rest):
+        right(kernels, x, blocks, *rest)
+        tape.run(blocks[0].mlp.down.sink.neg_)
+
+    monkeypatch.setattr(TrunkKernels, "perceptron_backward", wrong)
     with pytest.raises(TrainingError, match="the critic's fit"):
-        check_regression(runtime_for("cpu", monkeypatch), 5, 0)
+        tiny_trainer(logs, variant="cdt-v", precision="bf16")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

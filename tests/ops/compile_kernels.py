@@ -21,10 +21,11 @@ from triton.backends.compiler import GPUTarget
 
 from cdt_fast.acting.actor import Actor
 from cdt_fast.config import Settings
-from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import choose_runtime
+from cdt_fast.method.cdt_v.least_squares import LeastSquares
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.networks import LAST_STEP
+from cdt_fast.method.preparation import Compute
 from cdt_fast.ops.triton.layer.rule import Tuning
 from tests.helpers import architecture, random_batch
 
@@ -107,7 +108,8 @@ def main(capability, precision, changes="{}"):
         actor.answer(role, batch, LAST_STEP)
     if learner.variant.valued:
         for inputs, actions in ((sum(dims), 0), dims):
-            Regression(inputs, actions, 1, torch.Generator(), runtime).step()
+            compute = Compute(runtime.ops)
+            LeastSquares(inputs, actions, 1, settings, torch.Generator(), compute).step()
     print(json.dumps([resources(binary) for binary in compiled.values()]))
 
 

@@ -177,7 +177,7 @@ def test_a_run_in_bf16_goes_on_where_onednn_has_none_and_says_so(logs, tmp_path)
     script = f"""
 from tests.helpers import tiny_trainer
 print(tiny_trainer({str(logs)!r}, precision="auto").runtime.precision)
-again = tiny_trainer({str(logs)!r}, precision="auto", steps=4, out={str(flags["out"])!r}, resume=True)
+again = tiny_trainer({str(logs)!r}, steps=4, out={str(flags["out"])!r}, resume=True)
 again.step()
 print(again.runtime.describe(), again.metrics()["action_error"] > 0)
 """

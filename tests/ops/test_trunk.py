@@ -1,4 +1,4 @@
-"""The CPU's trunk op where the parity tests do not reach: passes without gradients, and bf16."""
+"""The CPU's ops for whole networks, at random sizes: with and without gradients, and in bf16."""
 
 import ctypes
 import dataclasses
@@ -13,9 +13,12 @@ from cdt_fast import _C
 from cdt_fast.config import Settings
 from cdt_fast.engine.parity import Recorder, differences, distinct, relative_error
 from cdt_fast.engine.runtime import cpu_runtime
-from cdt_fast.engine.selfcheck import shake, tolerance
+from cdt_fast.engine.selfcheck import TOLERANCE, shake, tolerance
+from cdt_fast.method.cdt_v.least_squares import LeastSquares
+from cdt_fast.method.cdt_v.perceptron import Perceptron
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.networks import EVERY_STEP, LAST_STEP, Architecture
+from cdt_fast.method.preparation import Compute
 from cdt_fast.ops.cpu import matmul
 from cdt_fast.ops.interface import Batch
 from cdt_fast.ops.reference import ReferenceOps
@@ -81,6 +84,26 @@ def test_a_pass_without_gradients_matches_too_with_or_without_prepared_weights(
             with torch.no_grad():
                 got, expected = (x.hidden(batch, (batch.actions,), steps) for x in (fast, plain))
             assert relative_error(got, expected) < tolerance(size, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("level", LEVELS)
+@QUICKLY
+@given(st.integers(1, 70), st.integers(1, 700), st.integers(1, 5))
+def test_a_perceptron_matches_its_twin_trained_frozen_or_without_gradients(
+    precision, level, inputs, rows, shards
+):
+    ops, generator = ops_for(precision, level, shards), torch.Generator().manual_seed(rows)
+    optimizer = LeastSquares(inputs, 0, 1, Settings(), generator, Compute(ops)).optimizer
+    optimizer.state.values.add_(torch.randn(len(optimizer.state.values), generator=generator) / 10)
+    x, recorder = torch.randn(rows, 1, inputs, generator=generator), Recorder(ops)
+    Perceptron(optimizer.weights, recorder)(x)
+    with_gradients = Perceptron(optimizer.frozen(), recorder)(x.clone().requires_grad_())
+    for call in recorder.calls:
+        errors = differences(call, ops)
+        assert len(errors) > 1 and max(errors.values()) < TOLERANCE[precision], errors
+    with torch.no_grad():
+        assert torch.equal(Perceptron(optimizer.weights, ops)(x), with_gradients)
 
 
 @pytest.mark.parametrize("shards", [2, 5])

@@ -1,8 +1,9 @@
-"""The C++ kernels for a whole trunk, as `ops.kernels.ChunkKernels`."""
+"""The C++ kernels for whole networks, as `ops.kernels.ChunkKernels`."""
 
 import array
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cdt_fast.ops.attach import leaves
@@ -10,7 +11,7 @@ from cdt_fast.ops.cpu import matmul
 from cdt_fast.ops.cpu.arguments import at, batch_fields, dropout_fields, optional, weight_fields
 from cdt_fast.ops.cpu.kernels import CpuKernels
 from cdt_fast.ops.cpu.tape import run
-from cdt_fast.ops.interface import Trunk, tokens_per_step
+from cdt_fast.ops.interface import Residual, Trunk, tokens_per_step
 from cdt_fast.ops.kernels import Pass, Use
 
 
@@ -20,12 +21,11 @@ class TrunkKernels(CpuKernels):
         self._bf16 = precision == "bf16"
 
     def _trunk(self, weights: Trunk, heads: int, use: Use) -> tuple[Any, ...]:
-        blocks = array.array("q", [x for w in leaves(weights.blocks) for x in weight_fields(w)])
         inputs, time, _ = weights.embedding
         features, width = inputs.value.shape
         return (
             matmul.entry_points(self._library), self._bf16, int(use),
-            *map(weight_fields, weights.embedding), blocks.tobytes(),
+            *map(weight_fields, weights.embedding), _packed_fields(weights.blocks),
             weight_fields(weights.last_norm), width, heads, len(weights.blocks), features,
             len(time.value),
         )  # fmt: skip
@@ -74,6 +74,47 @@ class TrunkKernels(CpuKernels):
         for layer, out in enumerate(hidden):
             self._native.saved_hidden(*self._leading(this), at(saved), layer, at(out))
         return hidden
+
+    def _perceptron(self, x: Tensor, blocks: tuple[Residual, ...]) -> tuple[Any, ...]:
+        """The arguments that both of its kernels begin with."""
+        (width, hidden), library = blocks[0].mlp.down.value.shape, self._library
+        sizes = len(blocks), x.shape[2], width, hidden, _saved_pitch(blocks)
+        network = matmul.entry_points(library), self._bf16, _packed_fields(blocks), *sizes
+        return self.shards, network, x.shape[0] * x.shape[1], at(x)
+
+    def perceptron_forward(
+        self, x: Tensor, blocks: tuple[Residual, ...], keep: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        saved = self.empty(len(blocks), *x.shape[:2], _saved_pitch(blocks)) if keep else None
+        out = self.empty(*x.shape[:2], len(blocks[0].bias.value))
+        run(self._native.perceptron_forward, *self._perceptron(x, blocks), optional(saved), at(out))
+        return out, saved
+
+    def perceptron_backward(
+        self,
+        x: Tensor,
+        blocks: tuple[Residual, ...],
+        saved: Tensor,
+        d_out: Tensor,
+        d_x: Tensor | None,
+    ) -> None:
+        buffers = map(optional, (saved, d_out, d_x))
+        run(self._native.perceptron_backward, *self._perceptron(x, blocks), *buffers)
+
+    def perceptron_hidden(self, blocks: tuple[Residual, ...], saved: Tensor) -> list[Tensor]:
+        width, hidden = blocks[0].mlp.down.value.shape
+        rest = saved[..., 2 * width :].view(torch.bfloat16 if self._bf16 else torch.float32)
+        return list(rest[..., :hidden])
+
+
+def _packed_fields(weights: Any) -> bytes:
+    return array.array("q", [x for w in leaves(weights) for x in weight_fields(w)]).tobytes()
+
+
+def _saved_pitch(blocks: tuple[Residual, ...]) -> int:
+    """A block's stream, its LayerNorm's result and its ReLU's; then a line, to spread the rows."""
+    width, hidden = blocks[0].mlp.down.value.shape
+    return 2 * width + hidden + 16
 
 
 def _shape(this: Pass) -> tuple[int, int, int]:

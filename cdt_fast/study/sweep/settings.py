@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cdt_fast.config import CHOICES, Layout, Settings, TrainConfig
-from cdt_fast.method.declaration import Variant, takes_target
+from cdt_fast.method.declaration import Variant
 from cdt_fast.method.variants import settings_for
 
 # The fields that have a flag for several values, and that flag.
@@ -59,11 +59,7 @@ def applies(name: str, variant: Variant | None, dataset: str) -> bool:
     """Whether a setting can change such a run. `variant` is None if its code is not at hand."""
     if name in OF_THE_DATA:
         return any(x.startswith("builtin:") != (name in LAYOUT) for x in dataset.split(AND))
-    if variant is None:
-        return True
-    if name == "target_return":
-        return takes_target(variant.networks)
-    return variant.constrained or not name.startswith(("alpha_", "action_error_threshold"))
+    return variant is None or variant.takes(name)
 
 
 def own_settings(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:

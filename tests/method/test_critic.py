@@ -12,7 +12,7 @@ from cdt_fast.config import Settings
 from cdt_fast.data import stretches
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.parity import relative_error
-from cdt_fast.method import values
+from cdt_fast.method.cdt_v import targets
 from cdt_fast.method.variants import settings_for
 from cdt_fast.training.units import fit_units
 from tests.helpers import BACKENDS, episodes, runtime_for, shape_for
@@ -29,7 +29,7 @@ def test_backups_are_the_sum_that_defines_v_trace():
     rewards, now = rng.standard_normal((2, 9, 20), np.float32)
     is_better, goes_on = rng.random((2, 9, 20)) < [[[0.5]], [[0.8]]]
     goes_on[-1] = False
-    worth, excess = values.backups(rewards, now, is_better, goes_on)
+    worth, excess = targets.v_trace(rewards, now, is_better, goes_on, Settings())
     weights = np.where(is_better, 1.3, 0.7)
     errors = rewards + 0.99 * goes_on * np.roll(now, -1, 0) - now
     for start, run in np.ndindex(9, 20):
@@ -46,25 +46,32 @@ def test_backups_are_the_sum_that_defines_v_trace():
 def test_a_fall_forfeits_the_longest_episode_but_a_goal_does_not():
     lengths = [600, 150, 300, 600]
     alive = log(lengths, np.full(1650, 2.0))
-    assert values.end_value(alive, 2.0) == pytest.approx(-2 * 599)
+    assert targets.end_value(alive, 2.0, 0.99) == pytest.approx(-2 * 599)
     # Each episode covers the same distance, however long it takes.
     progress = log(lengths, np.repeat(10 / np.array(lengths), lengths))
-    assert values.end_value(progress, 40 / 1650) == pytest.approx(-99 * 40 / 1650, rel=1e-3)
-    assert values.end_value(log(lengths, np.full(1650, -1.0)), -1.0) == pytest.approx(99)
+    assert targets.end_value(progress, 40 / 1650, 0.99) == pytest.approx(-99 * 40 / 1650, rel=1e-3)
+    assert targets.end_value(log(lengths, np.full(1650, -1.0)), -1.0, 0.99) == pytest.approx(99)
 
 
 def test_the_stride_grows_with_the_noise_and_shrinks_where_falls_are_few():
     lengths, rewards = [600, 150, 300, 600], np.full(1650, 2.0)
-    strides = [values.stride(log(lengths, rewards), share) for share in (0, 0.1, 0.6, 1)]
+    strides = [
+        targets.step_lengths(log(lengths, rewards), share, Settings()) for share in (0, 0.1, 0.6, 1)
+    ]
     np.testing.assert_allclose(strides, [(0, 0), (2 / 9, 4 / 3), (1.2, 2.5), (6.25, 2.5)])
-    assert values.stride(log(lengths, rewards, True), 0.6) == pytest.approx((0.36, 0.75))
-    assert values.stride(log(lengths, -rewards, True), 0.6) == (1.2, 2.5)  # these are goals
+    assert targets.step_lengths(log(lengths, rewards, True), 0.6, Settings()) == pytest.approx(
+        (0.36, 0.75)
+    )
+    assert targets.step_lengths(log(lengths, -rewards, True), 0.6, Settings()) == (
+        1.2,
+        2.5,
+    )  # these are goals
 
 
 def test_better_episodes_are_favoured_but_not_for_a_lucky_start():
     skill, luck = np.arange(200) % 4 == 0, np.random.default_rng(0).standard_normal(200)
     data = log([5] * 200, np.repeat(skill + 3 * luck, 5))
-    chances = values.favoured(data, luck).chances.astype(float)
+    chances = targets.weighted(data, luck).chances.astype(float)
     assert chances[skill].min() > 2 * chances[~skill].max()
     assert chances.sum() ** 2 / (chances**2).sum() == pytest.approx(100, rel=0.01)  # a small log
 
@@ -72,7 +79,7 @@ def test_better_episodes_are_favoured_but_not_for_a_lucky_start():
 @pytest.mark.parametrize("reward", [-0.1, 0.0, 7.0])
 def test_a_cut_makes_an_episode_neither_better_nor_worse(reward):
     data = log([9, 3, 5, 7], np.full(24, reward))
-    chances = values.favoured(data, np.zeros(4)).chances
+    chances = targets.weighted(data, np.zeros(4)).chances
     assert chances.min() > 0.99 * chances.max()
 
 

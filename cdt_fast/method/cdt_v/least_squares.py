@@ -1,37 +1,39 @@
 """A perceptron's least-squares fit, with its step replayed from a CUDA graph or a tape."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
 from cdt_fast.config import Settings
-from cdt_fast.engine import replay
-from cdt_fast.engine.runtime import Runtime
-from cdt_fast.method import losses, perceptron
+from cdt_fast.method import losses
+from cdt_fast.method.cdt_v import perceptron
 from cdt_fast.method.optimizer import FlatAdamW, make_schedule
+from cdt_fast.method.preparation import Compute, Step
 from cdt_fast.ops.interface import Batch
 
 BATCH = (16, 16)  # the heads' kernels take rows in windows
 ROWS = BATCH[0] * BATCH[1]
-RATE, CLIP = 2e-3, 1.0
-WEIGHT_DECAY = 0.4  # with little, V learns each logged fall by heart
-ROWS_A_PASS = {"cpu": 1_024, "cuda": 65_536}  # on a CPU, as many as stay in the cache
+CLIP = 1.0
 
 
-class Regression:
-    """Fits one number, or with `actions` that many under a tanh. Use it in `runtime.active()`."""
+class LeastSquares:
+    """Fits one number, or with `actions` that many under a tanh."""
 
     def __init__(
-        self, inputs: int, actions: int, steps: int, generator: torch.Generator, runtime: Runtime
+        self,
+        inputs: int,
+        actions: int,
+        steps: int,
+        run: Settings,
+        generator: torch.Generator,
+        compute: Compute,
     ) -> None:
-        ops, device = runtime.ops, runtime.device
+        ops, device = compute.ops, compute.device
         settings = Settings(
             steps=steps,
-            learning_rate=RATE,
+            learning_rate=run.critic_learning_rate,
             warmup_steps=0,
             decay="cosine",
-            weight_decay=WEIGHT_DECAY,
+            weight_decay=run.critic_weight_decay,
             gradient_clip=CLIP,
         )
         schedule = make_schedule(settings, device)
@@ -46,21 +48,21 @@ class Regression:
         lengths = torch.full(BATCH[:1], BATCH[1], dtype=torch.int32, device=device)
         numbers = x.new_zeros(BATCH) if actions else y[..., 0]
         batch = Batch(numbers, x, y, numbers, lengths, lengths)
-        pull, totals = x.new_ones(BATCH[0]), x.new_zeros(2)
+        ones, totals = x.new_ones(BATCH[0]), x.new_zeros(2)
         error = losses.fastest(losses.action_error if actions else losses.reward_loss, ops)
         finish_step = losses.fastest(losses.finish_step, ops)
 
         def step() -> None:
             shares = error(network(x), network.head, batch)[bool(actions)]
-            FlatAdamW.descend([optimizer], [shares], [pull])
+            FlatAdamW.descend([optimizer], [shares], [ones])
             finish_step((shares.detach(),), totals, None, schedule)
 
-        self.step: Callable[[], None] = step
-        if runtime.replays:
+        self.step: Step = step
+        if compute.record is not None:
             state = optimizer.state
             changed = state.values, state.mean, state.variance, schedule.clock
-            untrained = [x.clone() for x in changed]  # recording runs the step, and must not train
-            self.step = replay.record(step, runtime, lambda: None)
+            untrained = [x.clone() for x in changed]
+            self.step = compute.record(step)
             for tensor, before in zip(changed, untrained, strict=True):
                 tensor.copy_(before)
         self._keep = step  # its tensors must outlive the recording
@@ -80,11 +82,17 @@ class Regression:
         self.network.head.bias.value.mul_(factor).add_(shift)
 
 
-@torch.no_grad()
-def answers(network: perceptron.Perceptron, inputs: np.ndarray) -> np.ndarray:
-    """Of the linear head: [..., inputs] -> [..., outputs]."""
-    weight, bias = (x.value for x in network.head)
-    rows = torch.from_numpy(inputs).to(weight.device).view(-1, 1, inputs.shape[-1])
-    passes = rows.split(ROWS_A_PASS[weight.device.type])
-    outputs = torch.cat([torch.nn.functional.linear(network(x), weight, bias) for x in passes])
-    return outputs.cpu().numpy().reshape(*inputs.shape[:-1], -1)
+def verify(inputs: int, actions: int, compute: Compute) -> None:
+    """The self-check's part: two replayed steps, against plain PyTorch's on the CPU."""
+    if compute.verify is None:
+        return
+    rng, gradients = np.random.default_rng(0), []
+    x, y = (rng.standard_normal((2 * ROWS, n), np.float32) for n in (inputs, actions or 1))
+    for each in (compute, Compute()):
+        generator = torch.Generator().manual_seed(0)
+        fit = LeastSquares(inputs, actions, 1_000, Settings(), generator, each)
+        head = fit.network.head.weight.value.detach()  # at 0, it would hide the rest
+        head.copy_(torch.randn(head.shape, generator=generator) / 8)
+        fit.fit(x, y + 1)
+        gradients.append(fit.optimizer.state.mean.cpu())
+    compute.verify("the critic's fit", *gradients)

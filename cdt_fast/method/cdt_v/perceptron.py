@@ -1,13 +1,15 @@
-"""The small network that each part of a critic is, made of the transformer's own fast ops."""
+"""The small network that each part of a critic is."""
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cdt_fast.ops.interface import Dropout, Head, Mlp, Ops, Read, Weight
+from cdt_fast.ops.interface import Head, Mlp, Ops, Residual, Weight
 
 WIDTH, HIDDEN = 64, 128
+ROWS_A_PASS = {"cpu": 2_048, "cuda": 65_536}  # on a CPU, as many as stay in the cache
 
 
 def initial_weights(inputs: int, outputs: int, generator: torch.Generator) -> dict[str, Tensor]:
@@ -33,15 +35,23 @@ class Perceptron:
     """Two MLPs, each followed by a LayerNorm, and the second residual. Then a linear `head`."""
 
     def __init__(self, weights: Mapping[str, Weight], ops: Ops) -> None:
-        self.weights, self.ops = weights, ops
+        def block(index: int) -> Residual:
+            parts = "up", "up_bias", "down", "down_bias", "norm"
+            *mlp, bias, norm = (weights[f"{index}.{part}"] for part in parts)
+            return Residual(Mlp(*mlp), bias, norm)
+
+        self.blocks, self.ops = (block(0), block(1)), ops
         self.head = Head(weights["head.weight"], weights["head.bias"])
 
     def __call__(self, x: Tensor) -> Tensor:
         """What the head reads: [B, K, inputs] -> [B, K, WIDTH]."""
-        stream = x.new_zeros(*x.shape[:2], WIDTH)
-        for block in range(2):
-            parts = "up", "up_bias", "down", "down_bias", "norm"
-            *mlp, bias, norm = (self.weights[f"{block}.{part}"] for part in parts)
-            branch = self.ops.mlp(x, Mlp(*mlp))
-            stream, x = self.ops.add_norm(stream, branch, bias, norm, Read(), Dropout())
-        return x
+        return self.ops.perceptron(x, self.blocks)
+
+    @torch.no_grad()
+    def answers(self, inputs: np.ndarray) -> np.ndarray:
+        """Of the linear head: [..., inputs] -> [..., outputs]."""
+        weight, bias = (x.value for x in self.head)
+        rows = torch.from_numpy(inputs).to(weight.device).view(-1, 1, inputs.shape[-1])
+        passes = rows.split(ROWS_A_PASS[weight.device.type])
+        outputs = torch.cat([torch.nn.functional.linear(self(x), weight, bias) for x in passes])
+        return outputs.cpu().numpy().reshape(*inputs.shape[:-1], -1)

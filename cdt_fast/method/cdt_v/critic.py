@@ -5,35 +5,30 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from cdt_fast.method import perceptron
+from cdt_fast.method.cdt_v import perceptron
 from cdt_fast.method.networks import Architecture
 from cdt_fast.ops.interface import Ops, Weight
-
-PREFIX = "buffers.critic."  # of its tensors in a run's state
 
 
 def blank_critic(size: Architecture) -> dict[str, Tensor]:
     """All of a critic's tensors. Until they are fitted, it moves no action."""
-    generator, senses, motors = torch.Generator(), size.observation_dim, size.action_dim
+    generator, seen = torch.Generator(), size.observation_dim
     tensors = {
         f"{role}.{name}": weight
-        for role, inputs in (("value", senses), ("advantage", senses + motors))
+        for role, inputs in (("value", seen), ("advantage", seen + size.action_dim))
         for name, weight in perceptron.initial_weights(inputs, 1, generator).items()
     }
-    others = {"noise": (motors,), "gain": (), "bound": ()}
-    return tensors | {name: torch.zeros(x, dtype=torch.float32) for name, x in others.items()}
+    others = {"noise": (size.action_dim,), "gain": (), "bound": ()}
+    tensors |= {name: torch.zeros(x, dtype=torch.float32) for name, x in others.items()}
+    return {f"critic.{name}": x for name, x in tensors.items()}
 
 
 class Critic:
     """V(s), and the advantage A(s, a) of an action over those logged, each in a unit of its own."""
 
     def __init__(self, tensors: Mapping[str, Tensor], ops: Ops) -> None:
-        self.tensors, self._ops = tensors, ops
-
-    def load(self, other: "Critic") -> None:
-        """In place, so that a captured graph sees it."""
-        for name, tensor in self.tensors.items():
-            tensor.copy_(other.tensors[name])
+        self.tensors = {name.removeprefix("critic."): x for name, x in tensors.items()}
+        self._ops = ops
 
     def network(self, role: str) -> perceptron.Perceptron:
         parts = ((*name.partition("."), x) for name, x in self.tensors.items())
@@ -45,8 +40,8 @@ class Critic:
         advantage = self.network("advantage")
         inputs = torch.cat([observations, actions.detach()], -1).requires_grad_()
         hidden = advantage(inputs)
-        pull = advantage.head.weight.value.expand_as(hidden)
-        (slope,) = torch.autograd.grad(hidden, inputs, pull)
+        grad_output = advantage.head.weight.value.expand_as(hidden)
+        (slope,) = torch.autograd.grad(hidden, inputs, grad_output)
         return slope[..., observations.shape[-1] :] * self.tensors["noise"]
 
     def shift(self, observations: Tensor, actions: Tensor) -> Tensor:

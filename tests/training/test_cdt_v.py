@@ -5,10 +5,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cdt_fast import Policy, TrainConfig, Trainer, evaluate
-from cdt_fast.engine.regression import answers
+from cdt_fast import BC, CDTV, Policy, TrainConfig, Trainer, evaluate
+from cdt_fast.config import Settings
+from cdt_fast.engine import host
+from cdt_fast.engine.preparing import compute_on
 from cdt_fast.errors import InputError
-from cdt_fast.training.valuation import Valuation
+from cdt_fast.method.cdt_v.fitting import CriticFit
+from cdt_fast.method.preparation import Context
 from tests.helpers import assert_same_tensors, episodes, tiny_trainer
 from tests.training.test_trainer import interrupted
 
@@ -32,23 +35,28 @@ def cliff(reward, flag):
 )
 def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, flag, way):
     flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "one_step_episodes": True}
-    trainer = tiny_trainer(cliff(reward, flag), variant="cdt-v", holdout=0, **flags)
+    trainer = tiny_trainer(
+        cliff(reward, flag), variant="cdt-v", holdout=0, critic_steps=300, **flags
+    )
     critic = trainer.engine.learner.critic
     inputs = np.array([[0, 0, 0.3], [0, 0, 0.9]], np.float32)
-    short, past = answers(critic.network("advantage"), inputs)[:, 0]
+    short, past = critic.network("advantage").answers(inputs)[:, 0]
     assert way * (past - short) > 0.3
     for _ in range(20):
         trainer.step()
     assert way * (trainer.policy().act(np.zeros(2))[0] - 0.6) > 0
 
 
-def test_an_action_gets_the_credit_for_a_later_reward():
+def delayed():
     """A push costs a little at once, and pays two steps on."""
     pushes = np.random.default_rng(0).uniform(-1, 1, 4_002)
     arrays = {"observations": np.c_[pushes[:-2], pushes[1:-1]], "actions": pushes[2:, None]}
-    arrays["rewards"] = pushes[:-2] - 0.2 * pushes[2:]
+    return arrays | {"rewards": pushes[:-2] - 0.2 * pushes[2:]}
+
+
+def test_an_action_gets_the_credit_for_a_later_reward():
     flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "episode_steps": 8}
-    trainer = tiny_trainer(arrays, variant="cdt-v", holdout=0, **flags)
+    trainer = tiny_trainer(delayed(), variant="cdt-v", holdout=0, critic_steps=300, **flags)
     for _ in range(20):
         trainer.step()
     assert trainer.policy().act(np.zeros(2))[0] > 0.3
@@ -90,8 +98,10 @@ def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
     for name in ("observations", "actions", "rewards"):
         vars(data)[name] = np.array(getattr(data, name))
         getattr(data, name)[held] = np.nan
-    tensors = Valuation(data, plan.units.scaling, 0, plan.runtime, trainer.reporter).fitted(4)
-    assert_same_tensors(tensors, trainer.engine.learner.critic.tensors)
+    context = Context(data, plan.units.scaling, plan.settings, compute_on(plan.runtime))
+    with host.own_modes(1):
+        tensors, _ = plan.variant.preparation().fit(context, None)
+    assert_same_tensors(tensors, trainer.engine.learner.fitted)
     assert trainer.engine.data.held_out == data.held_out
 
 
@@ -101,7 +111,7 @@ def test_a_run_repeats_and_resumes_with_its_own_critic(logs, tmp_path, monkeypat
     again = Trainer(TrainConfig.from_file(whole / "config.json", out=tmp_path / "again"))
     again.fit()
     interrupted(logs, 3, **FLAGS, out=run)
-    monkeypatch.setattr(Valuation, "fitted", None)
+    monkeypatch.setattr(CriticFit, "values", None)
     with pytest.raises(InputError, match="other episodes truly ended"):
         tiny_trainer(logs, **FLAGS, out=run, resume=True, true_ends="none")
     tiny_trainer(logs, **FLAGS, out=run, resume=True).fit()
@@ -141,3 +151,34 @@ def test_the_unit_of_the_reward_changes_nothing():
         )
         fitted.append(trainer.engine.learner.critic.tensors["advantage.head.weight"])
     torch.testing.assert_close(fitted[1:], fitted[:1] * 2)
+
+
+def critic_of(logs, **flags):
+    return tiny_trainer(logs, **FLAGS | flags).engine.learner.fitted
+
+
+def test_the_critic_depends_on_neither_the_runs_length_nor_its_threads(logs):
+    """So a trial that is extended has the critic of a long run."""
+    short = critic_of(logs, steps=1)
+    assert_same_tensors(critic_of(logs, steps=5_000), short)
+    with host.own_modes(1):
+        assert_same_tensors(critic_of(logs), short)
+
+
+@pytest.mark.parametrize("name", [x for x in vars(Settings()) if CDTV().takes(x) > BC().takes(x)])
+def test_each_of_the_critics_flags_reaches_it(name, logs):
+    usual = critic_of(logs, critic_steps=100)
+    value = 50 if name == "critic_steps" else getattr(Settings(), name) / 2
+    assert (
+        critic_of(logs, **{"critic_steps": 100, name: value})["critic.gain"] != usual["critic.gain"]
+    )
+
+
+def test_a_short_discount_gives_up_a_later_reward():
+    flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "episode_steps": 8}
+    trainer = tiny_trainer(
+        delayed(), variant="cdt-v", holdout=0, critic_steps=300, discount=0.1, **flags
+    )
+    for _ in range(20):
+        trainer.step()
+    assert trainer.policy().act(np.zeros(2))[0] < -0.3

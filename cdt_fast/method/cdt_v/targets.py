@@ -4,46 +4,49 @@ import dataclasses
 
 import numpy as np
 
+from cdt_fast.config import Settings
 from cdt_fast.data.store import Dataset
 
-DISCOUNT = 0.99
-HORIZON = 1 / (1 - DISCOUNT)
-TRACE = 0.97  # a shorter one leans on V's slopes, and Walker2d then falls more often
-OPTIMISM = 0.3
-FARTHEST = 1_000  # steps that a true end is taken to forfeit, at most
+FARTHEST = 1_000  # steps that a termination is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
 STEEPEST = 8.0  # a steeper draw drops the episodes in which an expert stumbles and recovers
-MOST_TICKETS = 2**16
-ENOUGH_FALLS, LEAST_TRUST = 600, 0.3
+MOST_WEIGHT = 2**16  # the sampler takes whole numbers
+ENOUGH_TERMINATIONS, LEAST_TRUST = 600, 0.3
 RAREST_STEP, LONGEST_STEP = 6.0, 2.5  # in typical steps; in units of the noise
 
 
-def end_value(data: Dataset, mean_reward: float) -> float:
-    """What follows a true end, where a reward counts by its excess over the mean."""
-    return -mean_reward * DISCOUNT * HORIZON - _forfeit(data, mean_reward)
+def end_value(data: Dataset, mean_reward: float, discount: float) -> float:
+    """What follows a termination, where a reward counts by its excess over the mean."""
+    return -mean_reward * discount * (1 / (1 - discount)) - _forfeit(data, mean_reward, discount)
 
 
-def _forfeit(data: Dataset, mean_reward: float) -> float:
-    """Where longer episodes earn more, a true end also loses the rest of the longest one.
+def _forfeit(data: Dataset, mean_reward: float, discount: float) -> float:
+    """Where longer episodes earn more, a termination also loses the rest of the longest one.
 
     The discount alone prices a fall at 100 steps' rewards, which a hopper gladly pays for a lunge.
     """
     episodes = data.training_episodes
     lengths, returns = np.diff(data.episode_starts)[episodes], data.episode_returns[episodes]
     worth = np.clip(_slope(lengths, returns), 0, max(mean_reward, 0))
-    return float(worth * max(min(lengths.max(), FARTHEST) - HORIZON, 0))
+    return float(worth * max(min(lengths.max(), FARTHEST) - 1 / (1 - discount), 0))
 
 
-def backups(
-    rewards: np.ndarray, values: np.ndarray, is_better: np.ndarray, goes_on: np.ndarray
+def v_trace(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    is_better: np.ndarray,
+    goes_on: np.ndarray,
+    settings: Settings,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The targets of V and of A, for runs of consecutive steps. All are [steps, runs].
 
-    This is V-trace, for a policy that takes the log's better actions more often than the log does.
-    A step that neither `goes_on` nor truly ends tells nothing, so its reward must be its own value.
+    They are for a policy that takes the log's better actions more often than the log does.
+    A step that neither `goes_on` nor terminates tells nothing, so its reward must be its own value.
     """
-    weights = np.where(is_better, 1 + OPTIMISM, 1 - OPTIMISM).astype(np.float32)
-    traces, discounts = TRACE * np.minimum(weights, 1), np.float32(DISCOUNT) * goes_on
+    optimism = settings.critic_optimism
+    weights = np.where(is_better, 1 + optimism, 1 - optimism).astype(np.float32)
+    traces = settings.critic_trace * np.minimum(weights, 1)
+    discounts = np.float32(settings.discount) * goes_on
     advantages, ahead = rewards - values, np.zeros_like(values[0])
     for step in reversed(range(len(values))):
         advantages[step] += discounts[step] * ahead
@@ -51,8 +54,8 @@ def backups(
     return values + weights * advantages, advantages
 
 
-def favoured(data: Dataset, start_values: np.ndarray) -> Dataset:
-    """With chances that grow exponentially with an episode's return, less what its start explains.
+def weighted(data: Dataset, start_values: np.ndarray) -> Dataset:
+    """With weights that grow exponentially with an episode's return, less what its start explains.
 
     They are as steep as leaves the worth of a tenth of the steps, or of more in a small log.
     """
@@ -72,11 +75,11 @@ def favoured(data: Dataset, start_values: np.ndarray) -> Dataset:
         is_enough = (weights @ lengths) ** 2 > wanted * (weights**2 @ lengths)
         low, high = (steepness, high) if is_enough else (low, steepness)
     chances = np.ones_like(all_lengths)
-    chances[kept] = np.ceil(weights * MOST_TICKETS).clip(min=1)
+    chances[kept] = np.ceil(weights * MOST_WEIGHT).clip(min=1)
     return dataclasses.replace(data, chances=chances)
 
 
-def stride(data: Dataset, unexplained: float) -> tuple[float, float]:
+def step_lengths(data: Dataset, unexplained: float, settings: Settings) -> tuple[float, float]:
     """The typical and the longest step uphill, in units of the logged actions' noise.
 
     `unexplained` is the share of their variance that the observations do not explain. A log of
@@ -85,10 +88,10 @@ def stride(data: Dataset, unexplained: float) -> tuple[float, float]:
     odds = unexplained / max(1 - unexplained, 0.02)
     # The critic is coarser than a good controller, so it takes over only where there is none.
     typical = max(min(2 * odds, 1.2), odds / 8)
-    falls, trust = data.terminated[data.training_episodes].sum(), 1.0
-    if falls and _forfeit(data, float(data.statistic("rewards", "mean")[0])):
+    falls, trust = data.terminated[data.training_episodes].sum(), settings.critic_step_scale
+    if falls and _forfeit(data, float(data.statistic("rewards", "mean")[0]), settings.discount):
         # Falls then rule the critic's slopes, and a few show only the way, not how far to go.
-        trust = float(np.clip(falls / ENOUGH_FALLS, LEAST_TRUST, 1))
+        trust *= float(np.clip(falls / ENOUGH_TERMINATIONS, LEAST_TRUST, 1))
     return trust * typical, trust * min(RAREST_STEP * typical, LONGEST_STEP)
 
 

@@ -1,0 +1,154 @@
+"""Fits the critic to the training episodes, before the policy's first step.
+
+Each round draws a fresh sample, so the cost does not grow with the log.
+"""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdt_fast.data import stretches
+from cdt_fast.data.draws import Draws, scaled_rows
+from cdt_fast.data.holdout import LONG_EPISODE
+from cdt_fast.data.store import Dataset
+from cdt_fast.method.cdt_v import targets
+from cdt_fast.method.cdt_v.critic import Critic, blank_critic
+from cdt_fast.method.cdt_v.least_squares import ROWS, LeastSquares, verify
+from cdt_fast.method.networks import Architecture
+from cdt_fast.method.preparation import Context, Preparation, Tensors
+
+ROUND_STEPS, RUN_STEPS = 50, 32
+STRETCH_STEPS = 200
+
+
+class CriticPreparation(Preparation):
+    def blank(self, size: Architecture) -> Tensors:
+        return blank_critic(size)
+
+    def fit(self, context: Context, stored: Tensors | None) -> tuple[Tensors, Dataset]:
+        fit = CriticFit(context)
+        tensors = stored or fit.values()
+        data = fit.weighted(tensors)
+        return stored or tensors | fit.step_size(tensors, data), data
+
+    def recipe(self, log: Dataset) -> dict[str, Any]:
+        return {"ends_checksum": zlib.crc32(log.terminated.tobytes())}
+
+
+class CriticFit:
+    def __init__(self, context: Context) -> None:
+        self.data, self.scaling, self.settings, self.compute, self.reporter = context
+        self.rounds = math.ceil(self.settings.critic_steps / ROUND_STEPS)
+        self.steps = self.settings.critic_steps // self.rounds  # in each round
+        self.observation_dim = self.data.observations.shape[1]
+        self.action_dim = self.data.actions.shape[1]
+        self._generator = torch.Generator().manual_seed(self.settings.seed)
+        self._draws = Draws(self.settings.seed)
+
+    def values(self) -> Tensors:
+        """V and A, by fitted iteration. They work in units that follow their targets' spread."""
+        data, settings, seen = self.data, self.settings, self.observation_dim
+        verify(seen + self.action_dim, 0, self.compute)
+        value, advantage = (self._fit(x, 0, self.rounds) for x in (seen, seen + self.action_dim))
+        mean_reward = float(data.statistic("rewards", "mean")[0])
+        end = targets.end_value(data, mean_reward, settings.discount)
+        unit = max(float(data.spread("rewards")[0]), abs(end) / 1_000, 1e-30)
+        mean, spread, advantage_spread = 0.0, 1.0, 1.0
+        with _side_by_side(self.compute.workers) as together:
+            for done in range(self.rounds):
+                self.reporter.progress("fitting the critic", done, self.rounds, "rounds")
+                runs = math.ceil(self.steps * ROWS / RUN_STEPS)
+                rows, goes_on, terminated = self._draws.runs(data, RUN_STEPS, runs)
+                if not (tells := goes_on | terminated).any():
+                    continue
+                observations, both = self._inputs(rows)
+                now, excess = together(
+                    (value.network.answers, observations), (advantage.network.answers, both)
+                )
+                now = now[..., 0] * spread + mean
+                rewards = (data.rewards[rows] - mean_reward + end * terminated) / unit
+                rewards = np.where(tells, rewards.astype(np.float32), now)
+                backups = targets.v_trace(rewards, now, excess[..., 0] > 0, goes_on, settings)
+                picks = np.resize(self._draws.shuffled(np.flatnonzero(tells)), self.steps * ROWS)
+                worth, excess = (x.ravel()[picks] for x in backups)
+
+                before = mean, spread, advantage_spread
+                mean, spread = float(worth.mean()), float(worth.std()) + 1e-6
+                advantage_spread = float(np.sqrt(np.square(excess).mean())) + 1e-6
+                if done:
+                    value.rescale(before[1] / spread, (before[0] - mean) / spread)
+                    advantage.rescale(before[2] / advantage_spread)
+                both = both.reshape(rows.size, -1).take(picks, 0)
+                together(
+                    (value.fit, both[:, :seen], (worth - mean) / spread),
+                    (advantage.fit, both, excess / advantage_spread),
+                )
+        self.reporter.progress("fitting the critic", self.rounds, self.rounds, "rounds")
+        return {
+            f"critic.{role}.{name}": weight.value.detach()
+            for role, fit in (("value", value), ("advantage", advantage))
+            for name, weight in fit.optimizer.weights.items()
+        }
+
+    def weighted(self, tensors: Tensors) -> Dataset:
+        """For return-weighted sampling. A process with no end is judged in stretches."""
+        data = stretches.cut(self.data, stretches.even_cuts(self.data, LONG_EPISODE, STRETCH_STEPS))
+        value = Critic(tensors, self.compute.ops).network("value")
+        parts = np.array_split(data.episode_starts[:-1], len(data.episode_starts) // 50_000 + 1)
+        starts = (scaled_rows(data, self.scaling, "observations", rows) for rows in parts)
+        return targets.weighted(data, np.concatenate([value.answers(x)[:, 0] for x in starts]))
+
+    def step_size(self, tensors: Tensors, weighted: Dataset) -> Tensors:
+        """How far the policy may go, from what a clone of the better episodes cannot explain."""
+        seen, rounds, device = self.observation_dim, math.ceil(self.rounds / 6), self.compute.device
+        verify(seen, self.action_dim, self.compute)
+        clone = self._fit(seen, self.action_dim, rounds)
+        for _ in range(rounds):
+            observations, both = self._inputs(self._draws.rows(weighted, self.steps * ROWS))
+            clone.fit(observations, both[:, seen:])
+
+        observations, both = self._inputs(self._draws.rows(weighted, self.steps * ROWS))
+        cloned, logged = np.tanh(clone.network.answers(observations)), both[:, seen:]
+        variances = np.minimum(np.square(cloned - logged).mean(0), logged.var(0))
+        unexplained = variances.sum() / max(logged.var(0).sum(), 1e-30)
+        typical, longest = targets.step_lengths(self.data, unexplained, self.settings)
+        self.reporter.line(
+            f"{unexplained:.0%} of the variance of the better episodes' actions is noise, so the "
+            f"critic may move an action by up to {longest:.2g} times that noise"
+        )
+        noise = {"critic.noise": torch.from_numpy(np.sqrt(variances)).to(device)}
+        slope = Critic(tensors | noise, self.compute.ops).slope(
+            *(torch.from_numpy(x[:, None]).to(device) for x in (observations, cloned))
+        )
+        steepness = slope.square().sum(-1).mean().sqrt().clamp(min=1e-12)
+        bound = steepness.new_tensor(longest)
+        return noise | {"critic.gain": typical / steepness, "critic.bound": bound}
+
+    def _fit(self, inputs: int, actions: int, rounds: int) -> LeastSquares:
+        steps = rounds * self.steps
+        return LeastSquares(inputs, actions, steps, self.settings, self._generator, self.compute)
+
+    def _inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of V, and those of A."""
+        parts = [scaled_rows(self.data, self.scaling, x, rows) for x in ("observations", "actions")]
+        return parts[0], np.concatenate(parts, -1)
+
+
+@contextlib.contextmanager
+def _side_by_side(workers: int) -> Iterator[Callable[..., tuple[Any, Any]]]:
+    """Yields what makes two calls, each a function with its arguments, and gives their results."""
+
+    def together(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, Any]:
+        if workers == 1:
+            return first[0](*first[1:]), second[0](*second[1:])
+        later = pool.submit(*second)
+        return first[0](*first[1:]), later.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        yield together
