@@ -57,7 +57,7 @@ def verdict(steps):
 
 
 def export(preset):
-    need("onnxscript")
+    need("onnx")
     run = inputs.run(preset)
     return Job(None, lambda out: ["export", run, "--out", out / "a.onnx"])
 

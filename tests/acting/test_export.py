@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from cdt_fast.engine.selfcheck import shake
 from tests.helpers import episodes, tiny_trainer
@@ -33,6 +34,9 @@ def exported(tmp_path):
     [
         {},
         {"variant": "bc", "layers": 1},
+        {"variant": "dt-cr", "heads": 1},
+        {"variant": "dt-r", "context": 2, "heads": 4},
+        {"variant": "cdt-v"},
         {"context": 1, "layers": 1},
         {"variant": "dt", "context": 30, "heads": 3, "layers": 3},
     ],
@@ -68,6 +72,7 @@ def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_p
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()  # no path of this machine
     nodes = pytest.importorskip("onnx").load(tmp_path / "policy.onnx").graph.node
     assert [x.op_type for x in nodes].count("Softmax") == 2  # a third pass is for overrides alone
+    assert "Split" not in [x.op_type for x in nodes]  # ONNX Runtime 1.12 has none for float64
     inputs = {
         "observation": np.float32(arrays["observations"][0]),
         "target_return": np.ones(1, "f"),
@@ -91,3 +96,13 @@ def test_the_lines_that_export_prints_run_without_torch(logs, tmp_path, cli):
     printed = subprocess.check_output([sys.executable, "-c", "\n".join([*lines, "print(*action)"])])
     expected = trainer.policy().act([0.5] * 5)
     np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=1e-5)
+
+
+def test_a_hosts_torch_modes_do_not_change_the_file(logs, tmp_path):
+    from cdt_fast.acting.export import export_onnx
+
+    contents = tiny_trainer(logs).policy().contents
+    export_onnx(contents, tmp_path / "plain.onnx")
+    with torch.inference_mode(), torch.autocast("cpu"):
+        export_onnx(contents, tmp_path / "moded.onnx")
+    assert (tmp_path / "moded.onnx").read_bytes() == (tmp_path / "plain.onnx").read_bytes()
