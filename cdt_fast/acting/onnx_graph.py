@@ -65,7 +65,7 @@ class Graph:
         own, graph = needed - outer, GraphProto(name=title)
         for name, (op, inputs, pairs) in self.nodes.items():
             if name in own:
-                attributes = {
+                attributes: dict[str, Any] = {
                     key: self._scope(key, {f"{name}_{key}": x}, outer | own)
                     if isinstance(x, Typed)
                     else x
