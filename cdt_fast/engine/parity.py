@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cdt_fast.method import losses
+from cdt_fast.ops.autograd import backward
 from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import AdamState, Dropout, Dual, Ops, Weight
 from cdt_fast.ops.reference import ReferenceOps
@@ -119,7 +120,7 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
     live = [i for i, y in enumerate(outputs) if y.requires_grad]  # a missing hinge is a constant
-    torch.autograd.backward([outputs[i] for i in live], [pulls[i] for i in live])
+    backward([outputs[i] for i in live], [pulls[i] for i in live])
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cdt_fast.method import perceptron
 from cdt_fast.method.networks import Architecture
+from cdt_fast.ops.autograd import backward
 from cdt_fast.ops.interface import Ops, Weight
 
 PREFIX = "buffers.critic."  # of its tensors in a run's state
@@ -46,7 +47,7 @@ class Critic:
         inputs = torch.cat([observations, actions.detach()], -1).requires_grad_()
         hidden = advantage(inputs)
         pull = advantage.head.weight.value.expand_as(hidden)
-        (slope,) = torch.autograd.grad(hidden, inputs, pull)
+        (slope,) = backward([hidden], [pull], [inputs])
         return slope[..., observations.shape[-1] :] * self.tensors["noise"]
 
     def shift(self, observations: Tensor, actions: Tensor) -> Tensor:

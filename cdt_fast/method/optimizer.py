@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cdt_fast.config import Settings
+from cdt_fast.ops.autograd import backward
 from cdt_fast.ops.interface import BETA1, BETA2, AdamState, Ops, Schedule, Weight
 
 ALIGNMENT = 16  # floats: each weight starts on a cache line, which also allows wide GPU loads
@@ -85,7 +86,7 @@ class FlatAdamW:
         weights = [weight for optimizer in optimizers for weight in optimizer.weights.values()]
         for optimizer in optimizers:
             optimizer._written.clear()
-        plain = torch.autograd.grad(outputs, [x.value for x in weights], pulls, allow_unused=True)
+        plain = backward(outputs, pulls, [x.value for x in weights])
         for weight, grad in zip(weights, plain, strict=True):
             _complete(weight, grad)
         for optimizer in optimizers:

@@ -34,7 +34,6 @@ from cdt_fast.training.plan import Plan
 PRELOADED = (
     *("envpool", "matplotlib.figure", "matplotlib.backends.backend_agg"),
     *("tensorboard.summary.writer.record_writer", "tensorboard.compat.proto.event_pb2"),
-    "torch.fx.experimental.symbolic_shapes",  # by the first backward pass, and SymPy with it
 )
 RUNS_ON_A_GPU = 4  # most launches of a paper-size step have programs for half of a large one
 MOST_IN_A_PROCESS = 12  # each takes two of a GPU's 32 streams
