@@ -41,9 +41,15 @@ def plot_curves(
     curves = {x: [(r["step"], r[x]) for r in rows if r.get(x) is not None] for x in homes}
     panels = list(dict.fromkeys(homes[metric] for metric in homes if curves[metric]))
     down = max(math.ceil(len(panels) / 2), 1)
-    figure = new_figure(10, 0.7 + 2.9 * down, title)
-    for number, name in enumerate(panels, 1):
-        axes = figure.add_subplot(down, min(len(panels), 2), number)
+    height, across = 0.7 + 2.9 * down, 2 if panels[1:] else 1
+    # Margins are fixed, since fitting them to the labels takes longer than all the drawing.
+    figure = new_figure(10, height, title, layout="none")
+    sides = {"left": 0.09, "right": 0.98 if across == 2 else 0.92, "wspace": 0.46}
+    grid = figure.add_gridspec(
+        down, across, **sides, bottom=0.55 / height, top=1 - 0.9 / height, hspace=0.4
+    )
+    for number, name in enumerate(panels):
+        axes = figure.add_subplot(grid[number])
         axes.set_title(name, parse_math=False)
         own = [metric for metric in homes if homes[metric] == name and curves[metric]]
         for metric in own:
@@ -57,7 +63,7 @@ def plot_curves(
                 )
         values = [value for metric in own for _, value in curves[metric]]
         if own[0] in losses and min(values) >= 0 and max(values) > 0:
-            axes.set_yscale("log")
+            _make_logarithmic(axes)
         if "return_mean" in own and reference_returns is not None:
             low, unit = reference_returns[0], (reference_returns[1] - reference_returns[0]) / 100
             to_score = (lambda y, a=low, b=unit: (y - a) / b, lambda y, a=low, b=unit: a + y * b)
@@ -66,6 +72,19 @@ def plot_curves(
         axes.grid(alpha=0.3)
         axes.legend()
     save_figure(path, figure)
+
+
+def _make_logarithmic(axes: "Axes") -> None:
+    """With plain numbers as labels: Matplotlib's own are formulas, which are slow to set."""
+    from matplotlib.ticker import LogFormatter
+
+    class Plain(LogFormatter):
+        def __call__(self, x: float, pos: int | None = None) -> str:
+            return super().__call__(x, pos) and f"{x:g}"
+
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(Plain())
+    axes.yaxis.set_minor_formatter(Plain())
 
 
 def plot_estimates(
@@ -120,10 +139,10 @@ def plot_dataset(path: Path, data: Dataset) -> None:
     save_figure(path, figure)
 
 
-def new_figure(width: float, height: float, title: str) -> "Figure":
+def new_figure(width: float, height: float, title: str, layout: Any = "constrained") -> "Figure":
     from matplotlib.figure import Figure  # not pyplot, which would touch the caller's figures
 
-    figure = Figure(figsize=(width, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout=layout)
     figure.suptitle(title, parse_math=False)
     return figure
 
