@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import tyro
 
 from cdt_fast.cli.console import ConsoleReporter
+from cdt_fast.cli.imports import skip_envpools_other_tasks
 from cdt_fast.cli.outputs import output_path
 from cdt_fast.config import Layout
 from cdt_fast.errors import InputError
@@ -34,6 +35,7 @@ def run(options: Options) -> None:
 
     if not options.source:
         raise InputError("describe needs a dataset: a path, d4rl:NAME, minari:ID or builtin:NAME.")
+    skip_envpools_other_tasks(options.env)
     plot = options.plot and output_path("--plot", options.plot, ".png")
     with ConsoleReporter(stdout_is_json=options.json) as reporter:
         layout = options.layout.layout()

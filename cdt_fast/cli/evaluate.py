@@ -7,6 +7,7 @@ import tyro
 
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.flags import given_flags
+from cdt_fast.cli.imports import import_torch, skip_envpools_other_tasks
 from cdt_fast.cli.outputs import output_path
 from cdt_fast.config import Layout, RewardSource, flag, within_limits
 from cdt_fast.errors import InputError
@@ -63,9 +64,11 @@ def parse(args: list[str], prog: str) -> tuple[Options, dict[str, Any]]:
 
 
 def run(parsed: tuple[Options, dict[str, Any]]) -> None:
+    options, layout = parsed
+    import_torch()
+    skip_envpools_other_tasks(options.env)
     from cdt_fast.acting.policy import Policy
 
-    options, layout = parsed
     for name in ("episodes", "seed"):
         within_limits(name, getattr(options, name))
     policy = Policy.load(options.run, options.device, reward_source=options.reward_source)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import tyro
 
+from cdt_fast.cli.imports import import_torch
 from cdt_fast.cli.outputs import output_path
 from cdt_fast.method.declaration import reward_sources
 
@@ -18,6 +19,7 @@ class Options:
 
 
 def run(options: Options) -> None:
+    import_torch()
     from cdt_fast.acting.export import export_onnx
     from cdt_fast.acting.policy_file import load_policy_file
 

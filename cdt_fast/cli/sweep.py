@@ -8,6 +8,7 @@ import tyro
 from cdt_fast.cli import train
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.flags import given_flags
+from cdt_fast.cli.imports import import_torch
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.study.sweep.file import read_sweep
@@ -74,6 +75,7 @@ def parse(args: list[str], prog: str) -> dict[str, Any]:
 
 
 def run(arguments: dict[str, Any]) -> None:
+    import_torch()
     from cdt_fast.study.sweep.launch import sweep
 
     with ConsoleReporter() as reporter:

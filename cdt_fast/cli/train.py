@@ -5,6 +5,7 @@ import tyro
 
 from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.flags import given_flags
+from cdt_fast.cli.imports import import_torch, skip_envpools_other_tasks
 from cdt_fast.config import Layout, TrainConfig
 from cdt_fast.config.run import Essentials, Machine, Model, Monitoring, Optimiser, Start
 from cdt_fast.method.declaration import reward_sources
@@ -51,6 +52,8 @@ def parse(args: list[str], prog: str) -> TrainConfig:
 
 
 def run(config: TrainConfig) -> None:
+    import_torch()
+    skip_envpools_other_tasks(config.env)
     from cdt_fast.evaluation.verdict import describe_verdict
     from cdt_fast.runs.folder import BEST
     from cdt_fast.training.trainer import Trainer

@@ -34,7 +34,7 @@ class Simulator(Protocol):
 
 class EnvPoolSimulator:
     def __init__(self, task: Task, count: int, seed: int) -> None:
-        import envpool
+        import envpool.mujoco.gym.registration  # by name, since a command skips the other families
         import torch
 
         threads = min(count, torch.get_num_threads())
