@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cdt_fast.method.cdt_v import perceptron
 from cdt_fast.method.networks import Architecture
+from cdt_fast.ops.autograd import backward
 from cdt_fast.ops.interface import Ops, Weight
 
 
@@ -41,7 +42,7 @@ class Critic:
         inputs = torch.cat([observations, actions.detach()], -1).requires_grad_()
         hidden = advantage(inputs)
         grad_output = advantage.head.weight.value.expand_as(hidden)
-        (slope,) = torch.autograd.grad(hidden, inputs, grad_output)
+        (slope,) = backward([hidden], [grad_output], [inputs])
         return slope[..., observations.shape[-1] :] * self.tensors["noise"]
 
     def shift(self, observations: Tensor, actions: Tensor) -> Tensor:
