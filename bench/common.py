@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from cdt_fast.config import PRESETS
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, open_store
 from cdt_fast.data.writer import write_store
 from cdt_fast.engine import graph
@@ -108,7 +109,8 @@ def _write(folder, steps, observations):
         rng.standard_normal((rows, observations), np.float32),
         rng.uniform(-1, 1, (rows, ACTIONS)).astype(np.float32),
         rng.standard_normal(rows, np.float32),
-        np.arange(rows) % 1000 == 999,
+        ends := np.arange(1000, rows + 1, 1000),
+        np.full(len(ends), Cause.TIMEOUT),
     )
     folder.mkdir()
     write_store(folder, "synthetic", [chunk] * (steps // rows))

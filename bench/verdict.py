@@ -73,12 +73,13 @@ def training_log(split, quantiles, sign):
     pieces = cut(split, even_cuts(split, TRUE_STEPS, PIECE_STEPS))
     episodes = list(pieces.episodes())
     episodes = [episodes[i] for i in pieces.training_episodes]
+    terminated = pieces.terminated[pieces.training_episodes]
     means = np.array([x.rewards.mean() for x in episodes])
     low, high = np.quantile(means, quantiles)
     return [
         {"observations": x.observations, "actions": x.actions, "rewards": sign * x.rewards}
-        | {"terminations": x.terminated, "truncations": x.ends & ~x.terminated}
-        for x, mean in zip(episodes, means, strict=True)
+        | {"terminations": fell, "truncations": not fell}
+        for x, mean, fell in zip(episodes, means, terminated, strict=True)
         if low <= mean <= high
     ]
 

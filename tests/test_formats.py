@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cdt_fast import Policy, TrainConfig, Trainer
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import open_store
 from tests.helpers import write_hdf5
 
@@ -26,6 +27,12 @@ def test_a_version_2_store_keeps_its_true_ends_and_levels():
     assert data.episode_starts.tolist() == [0, 4, 8, 12]
     assert data.terminated.tolist() == [False, True, False]
     assert data.action_levels == ((), (0, 1))
+
+
+def test_a_version_3_store_keeps_its_causes_and_final_observations():
+    data = open_store(V3 / "store", "v3")
+    assert data.end_causes.tolist() == [Cause.TIMEOUT, Cause.TERMINATED, Cause.CUT]
+    np.testing.assert_array_equal(data.final_observations, [[4.5], [6.5], [np.nan]])
 
 
 def test_a_version_1_policy_acts_as_it_did():

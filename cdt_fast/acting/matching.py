@@ -48,4 +48,6 @@ def _picked(data: Dataset, role: str, wanted: list[str], found: list[str]) -> Da
     recipe = f"{data.fingerprint} {name} {order}"
     manifest["fingerprint"] = hashlib.sha256(recipe.encode()).hexdigest()
     arrays: dict[str, Any] = {name: np.asarray(getattr(data, name)).take(order, 1)}
+    if role == "observation" and data.final_observations is not None:
+        arrays["final_observations"] = np.asarray(data.final_observations).take(order, 1)
     return dataclasses.replace(data, manifest=manifest, **arrays)

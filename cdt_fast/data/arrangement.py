@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdt_fast.data.endings import Ending
+from cdt_fast.data.endings import Cause
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -15,9 +15,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 class Arrangement(NamedTuple):
     order: np.ndarray | None  # the rows to keep; None for all, as they came
     ends: np.ndarray  # the step after each episode
-    endings: np.ndarray  # the `Ending` of each
+    causes: np.ndarray  # of each end
     spans: np.ndarray  # each one's length in the source, before any cut; 0 if another piece follows
     is_finished: bool = True  # whether anything but the log's own end ended the last
+    next_rows: np.ndarray | int = -1  # the row with the observation after each episode, or -1
+    final_observations: np.ndarray | None = None
 
     @property
     def starts(self) -> np.ndarray:
@@ -26,6 +28,9 @@ class Arrangement(NamedTuple):
     @property
     def rows(self) -> np.ndarray:
         return np.arange(self.ends[-1]) if self.order is None else self.order
+
+    def rows_of(self, steps: np.ndarray) -> np.ndarray:
+        return steps if self.order is None else self.order.take(steps, mode="clip")
 
     def without(self, dropped: np.ndarray) -> "Arrangement":
         """No episode runs across a dropped step, as its neighbours do not follow one another."""
@@ -41,8 +46,10 @@ class Arrangement(NamedTuple):
 
     def _parted(self, last: np.ndarray) -> "Arrangement":
         whole = np.searchsorted(self.ends, last, "right")
+        is_own, next_rows = self.ends[whole] == last + 1, np.resize(self.next_rows, len(self.ends))
         return self._replace(
             ends=last + 1,
-            endings=np.where(self.ends[whole] == last + 1, self.endings[whole], Ending.CUT),
+            causes=np.where(is_own, self.causes[whole], Cause.CUT),
+            next_rows=np.where(is_own, next_rows[whole], self.rows_of(last + 1)),
             spans=np.where(np.diff(whole, append=-1) != 0, self.spans[whole], 0),
         )

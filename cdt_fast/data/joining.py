@@ -42,7 +42,7 @@ def joined(parts: Sequence[Dataset], source: str, is_continuous: bool, is_kept: 
     if not is_kept:
         return temporary_store(source, read(), facts)
     content = [
-        [part.fingerprint, part.terminated.tobytes().hex(), [x.tolist() for x in order]]
+        [part.manifest, part.end_causes.tobytes().hex(), [x.tolist() for x in order]]
         for part, order in zip(parts, orders, strict=True)
     ]
     digest = hashlib.sha256(json.dumps([content, facts]).encode()).hexdigest()
@@ -50,13 +50,11 @@ def joined(parts: Sequence[Dataset], source: str, is_continuous: bool, is_kept: 
 
 
 def _chunks(part: Dataset, observed: np.ndarray, acted: np.ndarray) -> Iterator[Chunk]:
-    ends, terminated = np.zeros((2, len(part.rewards)), bool)
-    ends[part.episode_starts[1:] - 1] = True
-    terminated[part.episode_starts[1:] - 1] = part.terminated
     size = CHUNK_NUMBERS // (len(observed) + len(acted))
-    for rows in (slice(start, start + size) for start in range(0, len(ends), size)):
-        values = part.observations[rows, observed], part.actions[rows, acted]
-        yield Chunk(*values, part.rewards[rows], ends[rows], terminated[rows])
+    for start in range(0, len(part.rewards), size):
+        observations, actions, rewards, ends, causes, finals = part.chunk(start, start + size)
+        finals = None if finals is None else finals[:, observed]
+        yield Chunk(observations[:, observed], actions[:, acted], rewards, ends, causes, finals)
 
 
 def _matched(first: Dataset, part: Dataset, role: str) -> np.ndarray:
@@ -105,6 +103,7 @@ def _facts(parts: Sequence[Dataset]) -> dict[str, Any]:
         "task": tasks[0][1] if tasks else None,
         "unfinished_steps": parts[-1].manifest["unfinished_steps"],
         "true_ends_from": "inferred" if "inferred" in words else min(words),
+        "has_cuts": any(x.manifest.get("has_cuts") for x in parts),
         "parts": [
             {"source": x.source, "steps": len(x.rewards), "remarks": x.how_it_was_read()}
             for x in parts

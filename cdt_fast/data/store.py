@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cdt_fast import _C
-from cdt_fast.data.endings import Ending, true_ends
+from cdt_fast.data.endings import Cause, after_lone_done, refined
 from cdt_fast.data.levels import Levels, action_levels
 from cdt_fast.envs.fields import Fields, column_names, listing
 from cdt_fast.errors import InputError
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 STEP_ARRAYS = ("returns_to_go", "observations", "actions", "rewards")  # in the batch's order
-ARRAYS = (*STEP_ARRAYS, "episode_starts", "terminated")
+ARRAYS = (*STEP_ARRAYS, "episode_starts", "end_causes")
 VALUES = STEP_ARRAYS[1:]  # those that a source supplies
 REMARKS = {
     "ends_from": "episodes are told apart by {}",
@@ -55,13 +56,20 @@ class DamagedStoreError(InputError):
 
 
 class Chunk(NamedTuple):
-    """Consecutive steps from a reader. An episode may span chunks."""
+    """Consecutive steps from a reader or a recorder. An episode may span chunks."""
 
     observations: np.ndarray  # [N, O]
     actions: np.ndarray  # [N, A]
     rewards: np.ndarray  # [N]
-    ends: np.ndarray  # [N] bool: the last step of an episode, however it ended
-    terminated: np.ndarray | None = None  # [N] bool: the true ends; None if that is not known
+    ends: ArrayLike = ()  # [E]: the row after each episode that ends in it
+    causes: ArrayLike = ()  # [E]
+    final_observations: np.ndarray | None = None  # [E, O]
+
+    @classmethod
+    def episode(cls, observed: Any, actions: Any, rewards: Any, cause: Cause) -> "Chunk":
+        """`observed` has one row more than the others."""
+        observed, actions, rewards = map(np.array, (observed, actions, rewards))
+        return cls(observed[:-1], actions, rewards, [len(rewards)], [cause], observed[-1:])
 
 
 @dataclass(frozen=True)
@@ -74,8 +82,9 @@ class Dataset:
     rewards: np.ndarray  # [N] float32
     returns_to_go: np.ndarray  # [N] float32
     episode_starts: np.ndarray  # [episodes + 1] int64, ending with N
-    terminated: np.ndarray  # [episodes] bool: a true end, such as a fall, and not a time-out or cut
+    end_causes: np.ndarray  # [episodes] int8: the `Cause` of each end
     manifest: dict[str, Any]
+    final_observations: np.ndarray | None = None  # [episodes, O], after the last action; or NaN
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
     origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
     first_steps: np.ndarray | None = None  # [episodes]: the time at which each begins, once cut
@@ -89,6 +98,20 @@ class Dataset:
     def action_levels(self) -> Levels:
         """For each action, its few levels in rising order; none if it is continuous."""
         return tuple(map(tuple, self.manifest["action_levels"]))
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """[episodes] bool: in a fall or at a goal, and not by a time-out or a cut."""
+        return self.end_causes >= Cause.TERMINATED
+
+    @property
+    def terminated_early(self) -> np.ndarray:
+        return self.terminated & (self.end_causes != Cause.HORIZON)
+
+    @property
+    def payout_rows(self) -> np.ndarray:
+        """The last rows of truncated episodes whose reward there is for the whole episode."""
+        return self.episode_starts[1:][np.isin(self.end_causes, self.manifest["payouts"])] - 1
 
     @property
     def training_episodes(self) -> np.ndarray:
@@ -105,12 +128,25 @@ class Dataset:
         """A hash of the steps and the episodes' bounds, whatever file they came from."""
         return self.manifest["fingerprint"]
 
+    def chunk(self, start: int, stop: int) -> Chunk:
+        ended = slice(*np.searchsorted(self.episode_starts[1:], [start, stop], "right"))
+        return Chunk(
+            *(self.observations[start:stop], self.actions[start:stop], self.rewards[start:stop]),
+            self.episode_starts[1:][ended] - start,
+            self.end_causes[ended],
+            None if self.final_observations is None else self.final_observations[ended],
+        )
+
     def episodes(self) -> Iterator[Chunk]:
-        bounds = itertools.pairwise(self.episode_starts)
-        for (start, end), is_true in zip(bounds, self.terminated, strict=True):
-            arrays = (x[start:end] for x in (self.observations, self.actions, self.rewards))
-            last = np.arange(start, end) == end - 1
-            yield Chunk._make([*arrays, last, last & is_true])
+        return itertools.starmap(self.chunk, itertools.pairwise(self.episode_starts))
+
+    def within(self, time_limit: int) -> "Dataset":
+        """As a simulator with this limit would have recorded it."""
+        if np.diff(self.episode_starts).max() > time_limit:
+            return self
+        causes = np.array(self.end_causes)
+        causes[causes == Cause.EARLY] = Cause.TERMINATED
+        return dataclasses.replace(self, end_causes=causes)
 
     def statistic(self, array: str, name: str) -> np.ndarray:
         """The `mean`, `std`, `min` or `max` of each column of an array."""
@@ -181,6 +217,8 @@ class Dataset:
             f"{true:,} episode(s) truly ended and {len(self.terminated) - true:,} timed out or "
             f"were cut, {basis}"
         )
+        if paid := len(self.payout_rows):
+            said.append(f"{paid:,} of the latter pay out on their last row, which a critic counts")
         names = column_names(self.fields("action"), self.actions.shape[1], "action")
         if few := [
             f"{name} ({', '.join(f'{x:g}' for x in levels)})"
@@ -200,12 +238,11 @@ def open_store(folder: Path, source: str) -> Dataset:
                 f"reads version {VERSION}. Upgrade cdt_fast."
             )
         arrays = {x: np.load(folder / f"{x}.npy", mmap_mode="r") for x in _arrays_of(manifest)}
-        # Plain, so that it travels to a sweep's workers as any small field does.
-        terminated = np.array(arrays.pop("terminated", ()), bool)
-        data = Dataset(source, manifest=manifest, terminated=terminated, **arrays)
-        _check_layout(data)
-        _check_content(folder, data)
-        data = _from_version_1(data) if manifest["version"] == 1 else data
+        _check_layout(arrays, manifest)
+        _check_content(folder, arrays, manifest)
+        if manifest["version"] < VERSION:
+            _migrate(arrays, manifest)
+        data = Dataset(source, manifest=manifest, **arrays)
         data.describe()  # it reads every key that a manifest must have
     except InputError:
         raise
@@ -217,23 +254,21 @@ def open_store(folder: Path, source: str) -> Dataset:
 
 
 def _arrays_of(manifest: dict[str, Any]) -> tuple[str, ...]:
-    return ARRAYS[:-1] if manifest["version"] == 1 else ARRAYS
+    older = {1: ARRAYS[:-1], 2: (*ARRAYS[:-1], "terminated")}
+    optional = ("final_observations",) if manifest.get("has_final_observations") else ()
+    return older.get(manifest["version"], ARRAYS) + optional
 
 
-def with_lone_done(data: Dataset) -> Dataset:
-    """With the true ends that a lone `done` flag at each episode's end would give."""
-    endings = np.full(len(data.episode_starts) - 1, Ending.DONE)
-    endings[-1] = Ending.CUT if data.manifest["unfinished_steps"] else Ending.DONE
-    starts = data.episode_starts
-    terminated, word = true_ends(endings, starts[1:], np.diff(starts), data.rewards)
-    manifest = data.manifest | {"true_ends_from": word}
-    return dataclasses.replace(data, terminated=terminated, manifest=manifest)
-
-
-def _from_version_1(data: Dataset) -> Dataset:
-    """It kept no levels, and only where episodes end."""
-    manifest = data.manifest | {"action_levels": action_levels(data.actions)}
-    return with_lone_done(dataclasses.replace(data, manifest=manifest))
+def _migrate(arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
+    """Version 1 kept only where episodes end. Version 2 has levels, and which terminated."""
+    starts, rewards = arrays["episode_starts"], arrays["rewards"]
+    if manifest["version"] == 1:
+        manifest.update(action_levels=action_levels(arrays["actions"]), true_ends_from="inferred")
+        causes = after_lone_done(starts, rewards, manifest["unfinished_steps"])
+    else:
+        causes = np.where(arrays.pop("terminated"), Cause.TERMINATED, Cause.UNKNOWN)
+        causes[-1] = Cause.CUT if manifest["unfinished_steps"] else causes[-1]
+    arrays["end_causes"], manifest["payouts"] = refined(causes, starts, rewards, manifest)
 
 
 def checksum(folder: Path, manifest: dict[str, Any]) -> int:
@@ -261,32 +296,32 @@ def returns_to_go(rewards: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return returns
 
 
-def _check_content(folder: Path, data: Dataset) -> None:
-    if "checksum" in data.manifest:
-        is_whole = checksum(folder, data.manifest) == data.manifest["checksum"]
+def _check_content(folder: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
+    if "checksum" in manifest:
+        is_whole = checksum(folder, manifest) == manifest["checksum"]
     else:  # the first release wrote none, but its fingerprint covers all except the returns
-        hashes = [row_hash(getattr(data, name).shape[1:]) for name in VALUES]
+        starts, hashes = arrays["episode_starts"], [row_hash(arrays[x].shape[1:]) for x in VALUES]
         for name, running in zip(VALUES, hashes, strict=True):
-            running.update(getattr(data, name).data)
-        is_whole = fingerprint(hashes, data.episode_starts) == data.fingerprint and np.array_equal(
-            returns_to_go(data.rewards, data.episode_starts), data.returns_to_go
+            running.update(arrays[name].data)
+        is_whole = fingerprint(hashes, starts) == manifest["fingerprint"] and np.array_equal(
+            returns_to_go(arrays["rewards"], starts), arrays["returns_to_go"]
         )
     if not is_whole:
         raise ValueError("its content has changed since it was written")
 
 
-def _check_layout(data: Dataset) -> None:
+def _check_layout(arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
     """The samplers follow these arrays with raw pointers."""
-    starts = data.episode_starts
+    starts = arrays["episode_starts"]
     if starts.dtype != np.int64 or starts.ndim != 1 or len(starts) < 2:
         raise ValueError("episode_starts has the wrong type or shape")
     if starts[0] != 0 or (np.diff(starts) < 1).any():
         raise ValueError("episode_starts does not rise from 0")
     for name, dims in zip(STEP_ARRAYS, (1, 2, 2, 1), strict=True):
-        array = getattr(data, name)
+        array = arrays[name]
         fits = array.ndim == dims and len(array) == starts[-1] and array.flags.c_contiguous
         if array.dtype != np.float32 or not fits:
             raise ValueError(f"{name} has the wrong type or shape")
     for name, figure in itertools.product(VALUES, ("mean", "std", "min", "max")):
-        if data.statistic(name, figure).shape != (getattr(data, name)[0].size,):
+        if np.shape(manifest["statistics"][name][figure]) != (arrays[name][0].size,):
             raise ValueError(f"the statistics do not fit the {name}")

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Dataset
 
 
@@ -12,10 +13,15 @@ def cut(data: Dataset, rows: np.ndarray) -> Dataset:
     starts = np.union1d(data.episode_starts, rows).astype(np.int64)
     owners = np.searchsorted(data.episode_starts, starts[:-1], "right") - 1
     into = starts[:-1] - data.episode_starts[owners]
+    is_own, finals = starts[1:] == data.episode_starts[owners + 1], data.final_observations
+    if finals is not None:
+        finals = finals[owners]
+        finals[~is_own] = data.observations[starts[1:][~is_own]]
     return dataclasses.replace(
         data,
         episode_starts=starts,
-        terminated=data.terminated[owners] & (starts[1:] == data.episode_starts[owners + 1]),
+        end_causes=np.where(is_own, data.end_causes[owners], np.int8(Cause.CUT)),
+        final_observations=finals,
         held_out=tuple(np.flatnonzero(np.isin(owners, data.held_out)).tolist()),
         first_steps=into if data.first_steps is None else into + data.first_steps[owners],
         chances=None if data.chances is None else data.chances[owners],

@@ -11,7 +11,7 @@ import numpy as np
 
 from cdt_fast.data import store
 from cdt_fast.data.arrangement import Arrangement
-from cdt_fast.data.endings import Ending, true_ends
+from cdt_fast.data.endings import Cause, refined
 from cdt_fast.data.levels import action_levels
 from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
 from cdt_fast.errors import InputError
@@ -24,9 +24,6 @@ Statistics = dict[str, dict[str, list[float]]]
 
 class Review(Protocol):
     """For a source whose episodes, and whose faults, are known only after its last row."""
-
-    @property
-    def true_ends(self) -> str | None: ...
 
     def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
         """It may write to the arrays, and must then give an order."""
@@ -100,10 +97,10 @@ class _ArrayWriter:
 
 def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Written:
     writers: dict[str, _ArrayWriter] = {}
-    ends, endings, steps = [], [], 0
+    ends, causes, finals, steps = [], [], [], 0
     with contextlib.ExitStack() as files:
         for chunk in chunks:
-            rows = len(chunk.ends)
+            rows = len(chunk.rewards)
             check_size(source, steps + rows, chunk.observations.shape[1], chunk.actions.shape[1])
             for name in VALUES:
                 values = getattr(chunk, name)
@@ -111,23 +108,27 @@ def _write_values(folder: Path, source: str, chunks: Iterable[Chunk]) -> _Writte
                     file = files.enter_context((folder / f"{name}.npy").open("wb"))
                     writers[name] = _ArrayWriter(file, values.shape[1:])
                 writers[name].append(values)
-            last = np.flatnonzero(chunk.ends)
-            ends.append(last + steps + 1)
-            told = np.full(rows, Ending.DONE) if chunk.terminated is None else chunk.terminated
-            endings.append(told[last].astype(np.int8))
+            if np.size(chunk.ends):
+                ends.append(np.add(chunk.ends, steps))
+                causes.append(np.asarray(chunk.causes))
+                finals.append(chunk.final_observations)
             steps += rows
         statistics = {name: writer.finish() for name, writer in writers.items()}
     if not steps:
         raise InputError(f"{source}: there are no steps in it.")
     arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r+") for name in VALUES}
-    is_finished = any(steps in x[-1:] for x in ends)
-    if not is_finished:
+    if not ends or ends[-1][-1] < steps:
         ends.append(np.array([steps]))
-        endings.append(np.array([Ending.CUT]))
-    stops = np.concatenate(ends)
-    spans = np.diff(stops, prepend=0)
-    arrangement = Arrangement(None, stops, np.concatenate(endings), spans, is_finished)
-    return _Written(arrays, statistics, [x.hash for x in writers.values()], arrangement)
+        causes.append(np.array([Cause.CUT]))
+        finals.append(None)
+    stops, ended = np.concatenate(ends), np.concatenate(causes)
+    plan = Arrangement(None, stops, ended, np.diff(stops, prepend=0), ended[-1] != Cause.CUT)
+    if any(x is not None for x in finals):
+        blank = np.full(arrays["observations"].shape[1], np.nan)
+        pairs = zip(finals, ends, strict=True)
+        parts = [np.broadcast_to(blank if x is None else x, (len(e), len(blank))) for x, e in pairs]
+        plan = plan._replace(final_observations=np.concatenate(parts, dtype=np.float32))
+    return _Written(arrays, statistics, [x.hash for x in writers.values()], plan)
 
 
 def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) -> _Written:
@@ -135,7 +136,7 @@ def _rewritten(folder: Path, source: str, first: _Written, order: np.ndarray) ->
         (folder / f"{name}.npy").unlink()  # it lasts as long as it is mapped
     pieces = len(order) * first.arrays["observations"].shape[1] // (1 << 21) + 1
     chunks = (
-        Chunk._make([*(x[rows] for x in first.arrays.values()), np.zeros(len(rows), bool), None])
+        Chunk(*(x[rows] for x in first.arrays.values()))
         for rows in np.array_split(order, min(pieces, len(order)))
     )
     return _write_values(folder, source, chunks)
@@ -158,19 +159,21 @@ def write_store(
         review.check(written.arrays, written.statistics, starts)
     np.save(folder / "episode_starts.npy", starts)
     np.save(folder / "returns_to_go.npy", store.returns_to_go(rewards, starts))
-    choice = None if review is None else review.true_ends
-    terminated, word = true_ends(plan.endings, plan.ends, plan.spans, rewards, choice)
-    np.save(folder / "terminated.npy", terminated)
+    if plan.final_observations is not None:
+        np.save(folder / "final_observations.npy", plan.final_observations)
 
     manifest = {
         "version": VERSION,
         "fingerprint": store.fingerprint(written.hashes, starts),
         "unfinished_steps": 0 if plan.is_finished else int(starts[-1] - starts[-2]),
         "statistics": written.statistics,
-        "true_ends_from": word,
+        "true_ends_from": "stated",
+        "has_final_observations": plan.final_observations is not None,
         "action_levels": action_levels(written.arrays["actions"]),
         **(facts or {}),
     }
+    causes, manifest["payouts"] = refined(plan.causes, starts, rewards, manifest)
+    np.save(folder / "end_causes.npy", causes)
     manifest["checksum"] = store.checksum(folder, json.loads(json.dumps(manifest)))
     (folder / MANIFEST).write_text(json.dumps(manifest))
     for path in folder.iterdir():

@@ -36,12 +36,6 @@ def is_long(log: Dataset) -> bool:
     return np.diff(log.episode_starts).max() > LONG_EPISODE
 
 
-def ends_early(log: Dataset) -> np.ndarray:
-    """Which episodes truly ended. If all of those did at the longest's length, time ended them."""
-    lengths = np.diff(log.episode_starts)
-    return log.terminated & (lengths[log.terminated] < lengths.max()).any()
-
-
 def sample_of(log: Dataset, part: Dataset) -> Sample:
     """About `MOST_STEPS` at most, spread over what `part` holds out, or else over all of it."""
     part = cut(part, even_cuts(part, LONG_EPISODE, LONG_EPISODE)) if is_long(log) else part
@@ -52,7 +46,8 @@ def sample_of(log: Dataset, part: Dataset) -> Sample:
     starts = np.append(0, np.cumsum(lengths[chosen]))
     rows = np.repeat(part.episode_starts[chosen] - starts[:-1], lengths[chosen])
     ends = np.zeros(len(rows), bool)
-    if not is_long(log) and FEWEST_ENDS <= (ended := ends_early(log)[chosen]).sum() < len(rows):
+    ended = part.terminated_early[chosen]
+    if not is_long(log) and FEWEST_ENDS <= ended.sum() < len(rows):
         ends[starts[1:] - 1] = ended
     return Sample(rows + np.arange(len(rows)), starts, ends)
 

@@ -117,7 +117,7 @@ def _estimate(
         said.append(f"{strange}, so it may do much worse than that.")
     if sample.ends.any():
         said.append("Episodes can end early, so a return is divided by the log's mean length.")
-    elif count := replay.ends_early(log).sum():
+    elif count := log.terminated_early.sum():
         said.append(f"It does not foresee true ends, of which the log has {count:,}.")
     return {
         "verdict": word,
@@ -147,7 +147,7 @@ def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
         )
     if sample.ends.any():
         return sample
-    if not is_long and replay.ends_early(log).mean() > MOST_ENDS_IGNORED:
+    if not is_long and log.terminated_early.mean() > MOST_ENDS_IGNORED:
         raise _UnsupportedError(
             f"Episodes end early, and it takes {replay.FEWEST_ENDS} such ends to learn why. {_CUTS}"
         )
@@ -224,7 +224,7 @@ def _logged_mean(log: Dataset) -> float:
 
 def _best_mean(log: Dataset) -> float:
     """Of the best episodes, or stretches of long ones, in the estimate's units."""
-    by_return = not replay.is_long(log) and replay.ends_early(log).any()
+    by_return = not replay.is_long(log) and log.terminated_early.any()
     if replay.is_long(log):
         log = cut(log, even_cuts(log, BEST_STRETCH_STEPS, BEST_STRETCH_STEPS))
     returns, lengths = log.episode_returns, np.diff(log.episode_starts)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
-from cdt_fast.config import Env, Layout
-from cdt_fast.data.store import Dataset, with_lone_done
+from cdt_fast.config import Env
+from cdt_fast.data.store import Dataset
 from cdt_fast.envs.tasks import Task, find_task, task_from_flag
 from cdt_fast.errors import InputError
 
@@ -45,16 +45,6 @@ def match_task(
         task = dataclasses.replace(task, horizon=int(np.diff(data.episode_starts).max()))
         notes.append(f"{task.env_id} has no time limit, so episodes stop at {task.horizon:,} steps")
     return task, notes
-
-
-def with_falls(data: Dataset, task: Task | None, layout: Layout) -> Dataset:
-    """A log in which every episode fell shows no time limit, but its task has one."""
-    lengths = np.diff(data.episode_starts)
-    is_in_doubt = data.manifest["true_ends_from"] == "inferred" and not data.terminated.any()
-    is_cut = layout.episode_steps or layout.time_column or layout.missing == "drop"
-    if task is None or not is_in_doubt or is_cut or lengths.max() > task.horizon:
-        return data
-    return with_lone_done(data) if np.ptp(lengths) else data
 
 
 def _recorded_task(recorded: dict[str, Any]) -> tuple[Task | None, str]:

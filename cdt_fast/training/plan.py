@@ -26,7 +26,7 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.training import repeating, resuming, trial
 from cdt_fast.training.init import find_init
 from cdt_fast.training.init_units import kept_units
-from cdt_fast.training.matching import match_task, with_falls
+from cdt_fast.training.matching import match_task
 from cdt_fast.training.notes import data_notes, unit_notes
 from cdt_fast.training.units import check_action_units, fit_units
 
@@ -95,7 +95,7 @@ class Plan:
         # A run that began with no task goes on with none, though its data may name one by now.
         taskless = bool(saved) and saved.get("env") is None and config.env is None
         task, self._task_notes = (None, []) if taskless else match_task(config.env, named, data)
-        data = with_falls(data, task, config)
+        data = data if task is None else data.within(task.horizon)
         self.task, self.env_id = task, None if task is None or task.make else task.env_id
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
         self.holdout = config.holdout
@@ -151,7 +151,8 @@ class Plan:
             low, high = list(self.task.action_low), list(self.task.action_high)
             extra["env"] = f"a function whose actions run from {low} to {high}"
         extra["init_fingerprint"] = self.init and self.init.fingerprint
-        if self.variant.valued:
+        if self.variant.valued and len(self.log.terminated) < len(self.log.rewards):
+            # Of one-step episodes, the critic learns the same however they ended.
             extra["ends_checksum"] = zlib.crc32(self.log.terminated.tobytes())
         recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cdt_fast.acting.policy_file import MAX_TIME_STEPS, Ranges
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.levels import Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
@@ -81,22 +82,18 @@ def fit_levels(logged: Levels, task: Task | None, scaling: Scaling) -> Levels:
 
 def fragments(data: Dataset) -> np.ndarray:
     """Which episodes were cut short, so that their returns are no target. Never all of them."""
-    lengths = np.diff(data.episode_starts)
-    cut = np.zeros(len(lengths), bool)
-    cut[-1] = data.manifest["unfinished_steps"] > 0 and lengths[-1] < lengths.max()
+    lengths, causes = np.diff(data.episode_starts), data.end_causes
     if data.statistic("rewards", "mean") >= 0:  # a cut only flatters an episode of costs
-        return cut
-    usual = np.median(lengths)
-    cut[[0, -1]] |= lengths[[0, -1]] < usual  # a log begins and stops anywhere
-    # Where episodes have a set length, shorter ones stopped early, or else reached a goal. The last
-    # step to a goal has one of the best rewards.
-    set_length = np.sort(lengths)[np.searchsorted(np.cumsum(np.sort(lengths)), lengths.sum() / 2)]
-    short = lengths < set_length
-    if (short & ~cut).any() and 2 * lengths[lengths == set_length].sum() > lengths.sum():
-        last_rewards = data.rewards[data.episode_starts[1:][short & ~cut] - 1]
-        if np.median(last_rewards) < np.quantile(sample_rows(data.rewards), 0.95):
-            cut |= short
-    return cut
+        is_last = np.arange(len(lengths)) == len(lengths) - 1
+        return is_last & (data.manifest["unfinished_steps"] > 0) & (lengths < lengths.max())
+    usual = np.sort(lengths)[np.searchsorted(np.cumsum(np.sort(lengths)), lengths.sum() / 2)]
+    is_set = 2 * lengths[lengths == usual].sum() > lengths.sum()
+    at_goal = np.isin(causes, (Cause.EARLY, Cause.TERMINATED))
+    is_partial = (causes == Cause.CUT) | np.roll(causes == Cause.CUT, 1)
+    is_partial[[0, -1]] = True  # a log begins and stops anywhere
+    if is_set:
+        return (lengths < usual) & (is_partial | ~at_goal)
+    return np.where(is_partial, lengths < 0.9 * lengths.max(), (lengths < usual / 2) & ~at_goal)
 
 
 def check_action_units(data: Dataset, task: Task) -> None:

@@ -80,6 +80,7 @@ class Valuation:
         end = values.end_value(data, mean_reward)
         unit = max(float(data.spread("rewards")[0]), abs(end) / 1_000, 1e-30)
         middle, spread, reach = 0.0, 1.0, 1.0
+        payouts = data.payout_rows  # what follows one is worth the mean, so it is no prize
         for done in range(rounds):
             self.reporter.progress("fitting the critic", done, rounds, "rounds")
             runs = math.ceil(steps * ROWS / RUN_STEPS)
@@ -88,7 +89,7 @@ class Valuation:
             now = answers(value.network, observations)[..., 0] * spread + middle
             is_better = answers(advantage.network, both)[..., 0] > 0
             rewards = ((data.rewards[rows] - mean_reward + end * truly_ends) / unit).astype("f4")
-            tells = goes_on | truly_ends
+            tells = goes_on | truly_ends | np.isin(rows, payouts)
             if not tells.any():
                 continue
             targets = values.backups(np.where(tells, rewards, now), now, is_better, goes_on)

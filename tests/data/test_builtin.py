@@ -1,7 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 
 from cdt_fast import load_dataset
+from cdt_fast.data.cache import cache_folder
+from cdt_fast.data.endings import Cause
+from cdt_fast.data.store import checksum
 from cdt_fast.errors import InputError
 
 pytest.importorskip("mujoco")
@@ -66,6 +71,27 @@ def test_a_share_that_stops_mid_episode_is_no_fall():
     ends = data.episode_starts[1:]
     assert data.terminated.any()
     assert (data.terminated == (ends % 200 > 0)).all()
+
+
+@pytest.mark.parametrize("name", ["medium", "pendulum", "process", "maze", "dosing"])
+def test_a_recording_ends_on_the_observation_that_a_longer_one_has_next(name):
+    short, longer = (load_dataset(f"builtin:{name}", "hopper", steps=x) for x in (510, 512))
+    assert short.end_causes[-1] == Cause.CUT
+    assert np.array_equal(short.final_observations[-1], longer.observations[510])
+    assert np.isfinite(longer.final_observations).all()
+
+
+def test_an_older_recording_in_the_cache_is_kept_and_gets_its_falls():
+    data = load_dataset("builtin:medium-replay", "hopper", steps=1_400)
+    (store,), causes = cache_folder().glob("stores/*/"), data.end_causes.tolist()
+    manifest = data.manifest | {"version": 2, "true_ends_from": "inferred"}
+    del manifest["task"], manifest["has_final_observations"], manifest["payouts"]
+    np.save(store / "terminated.npy", np.ones(len(causes), bool))
+    manifest["checksum"] = checksum(store, manifest)
+    (store / "manifest.json").write_text(json.dumps(manifest))
+    older = load_dataset("builtin:medium-replay", "hopper", steps=1_400)
+    assert (older.end_causes.tolist(), older.final_observations) == (causes, None)
+    assert older.describe()["env"] == data.describe()["env"]
 
 
 def test_the_process_is_one_unbroken_log_of_operators_of_different_skill():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from cdt_fast import load_dataset
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, open_store
 from cdt_fast.data.writer import write_store
 from tests.data.formats import VALUES, WRITERS, split, write_d3rlpy_2, write_minari
@@ -98,12 +99,67 @@ def test_the_user_overrules_the_rule_and_the_fingerprint_stays(choice, expected)
     assert load_dataset(log, true_ends=choice).fingerprint == load_dataset(log).fingerprint
 
 
+def causes(source, **layout):
+    return [Cause(x).name for x in load_dataset(source, **layout).end_causes]
+
+
+def test_each_end_keeps_its_cause(tmp_path):
+    path = save(tmp_path / "log.csv", terminals=FELL, timeouts=LAST & (EPISODE == 0))
+    assert causes(path) == ["TIMEOUT", "HORIZON", "CUT"]
+    assert causes(path, episode_steps=6)[:4] == ["CUT", "TIMEOUT", "CUT", "HORIZON"]
+    assert causes(unstated(LIMITED, "done"))[:2] == ["TIMEOUT", "TERMINATED"]
+    assert causes(unstated(LIMITED, "done", COSTLY_END))[:2] == ["TIMEOUT", "UNKNOWN"]
+    assert causes(unstated(LIMITED, "terminals", COSTLY_END))[:2] == ["TIMEOUT", "FAILURE"]
+    assert causes(unstated(LIMITED, "terminals", AT_GOAL))[:2] == ["TIMEOUT", "TERMINATED"]
+    assert causes(unstated(UNEVEN, "episode"))[:2] == ["EARLY", "EARLY"]
+
+
+@pytest.mark.parametrize("by", ["terminals", "done", "episode"])
+@pytest.mark.parametrize("reward", [1.0, -1.0])
+def test_one_step_is_no_time_limit(by, reward):
+    log = unstated([1] * 30, by)
+    log["rewards"] *= reward * np.linspace(1, 2, 30)
+    data = load_dataset(log, one_step_episodes=True)
+    assert data.terminated[:-1].all()
+    assert data.terminated[-1] == (by != "episode")  # there the log just stops
+
+
+def batches(lengths, paid):
+    rng, log = np.random.default_rng(0), unstated(lengths, "episode")
+    log["rewards"] = -rng.uniform(1, 2, sum(lengths))
+    log["rewards"][np.cumsum(lengths) - 1] += paid * (rng.random(len(lengths)) < 0.5)
+    return log
+
+
+@pytest.mark.parametrize("lengths", [[20] * 60, [2] * 60, range(10, 70)])
+@pytest.mark.parametrize("paid", [90, -9, 0])
+def test_a_last_row_that_pays_for_its_episode_is_told_from_a_truncation(lengths, paid):
+    data = load_dataset(batches(lengths, paid), keep_extremes=True)
+    assert not data.terminated.any()
+    last_rows = np.cumsum(lengths)[:-1] - 1  # but for the one at which the log stops
+    assert data.payout_rows[:59].tolist() == last_rows.tolist() * bool(paid)
+    assert any("pay out" in remark for remark in data.remarks()) == bool(paid)
+
+
+def test_a_payout_counts_however_its_episode_is_ended():
+    log = batches([20] * 60, 90)
+    episode, last = log.pop("episode"), np.arange(19, 1_200, 20)
+    for more, layout in (
+        ({"timeouts": np.isin(np.arange(1_200), last)}, {}),
+        ({"at": np.arange(1_200) + 50 * episode}, {"time_column": "at"}),
+        ({}, {"episode_steps": 20}),
+    ):
+        data = load_dataset(log | more, keep_extremes=True, **layout)
+        assert data.payout_rows.tolist() == last.tolist()
+
+
 def test_a_recorder_may_state_its_ends(tmp_path):
     arrays = episodes([4, 4, 4])
-    write_store(tmp_path, "x", [Chunk(*arrays.values(), terminated=np.arange(12) == 7)])
+    causes = [Cause.TIMEOUT, Cause.TERMINATED, Cause.TIMEOUT]
+    write_store(tmp_path, "x", [Chunk(*(arrays[name] for name in VALUES), [4, 8, 12], causes)])
     data = open_store(tmp_path, "x")
     assert data.terminated.tolist() == [False, True, False]
-    assert [chunk.terminated.sum() for chunk in data.episodes()] == [0, 1, 0]
+    assert [chunk.causes[0] >= Cause.TERMINATED for chunk in data.episodes()] == [0, 1, 0]
 
 
 def test_a_version_1_store_is_read_as_a_log_with_a_done_flag():

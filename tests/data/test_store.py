@@ -59,7 +59,7 @@ def test_a_damaged_store_is_refused_and_a_cached_one_is_made_again(damage, logs)
     assert {path.name: path.read_bytes() for path in the_store().iterdir()} == whole
 
 
-@pytest.mark.parametrize("name", [name for name in DAMAGE if "terminated" not in name])
+@pytest.mark.parametrize("name", [name for name in DAMAGE if "end_causes" not in name])
 def test_damage_is_found_in_a_store_that_has_no_checksum(name, tmp_path):
     store = shutil.copytree(RELEASED, tmp_path / "store")
     DAMAGE[name](store)
@@ -76,7 +76,7 @@ def test_a_sound_store_is_not_made_again(logs):
 
 def test_a_later_releases_store_is_left_alone(logs):
     load_dataset(logs)
-    edit_manifest(lambda manifest: manifest.update(version=3))(the_store())
+    edit_manifest(lambda manifest: manifest.update(version=4))(the_store())
     with pytest.raises(InputError, match="Upgrade"):
         load_dataset(logs)
 

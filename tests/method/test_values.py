@@ -10,6 +10,7 @@ from torch.nn import functional
 from cdt_fast import TrainConfig, load_dataset
 from cdt_fast.config import Settings
 from cdt_fast.data import stretches
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.method import values
@@ -21,7 +22,8 @@ from tests.method.test_algorithm import small_learner
 
 def log(lengths, rewards, terminated=False):
     data = load_dataset(episodes(lengths) | {"rewards": rewards}, keep_extremes=True)
-    return dataclasses.replace(data, terminated=np.broadcast_to(terminated, len(lengths)))
+    cause = Cause.TERMINATED if terminated else Cause.TIMEOUT
+    return dataclasses.replace(data, end_causes=np.full(len(lengths), cause))
 
 
 def test_backups_are_the_sum_that_defines_v_trace():

@@ -79,6 +79,7 @@ def cost_log(lengths, ends=True):
         ([4] + [30] * 9, True, range(1, 10)),
         ([30, 30, 5, 30, 11, 30], True, [0, 1, 3, 5]),
         ([28, 35, 22, 31, 4], True, range(4)),
+        ([28, 35, 3, 22, 31], True, [0, 1, 3, 4]),
         ([30, 4], True, [0]),
         ([30], False, [0]),
     ],
@@ -86,6 +87,23 @@ def cost_log(lengths, ends=True):
 def test_the_default_target_is_no_fragments_return(lengths, ends, whole):
     data = load_dataset(cost_log(lengths, ends))
     assert fit_units(data, None).target_return == data.episode_returns[list(whole)].max()
+
+
+@pytest.mark.parametrize("cause", ["a gap", "a dropped row"])
+def test_among_cut_pieces_of_a_cost_log_only_the_longest_set_the_target(cause):
+    log, rows = cost_log([900]), np.arange(900)
+    del log["terminals"]
+    log["at"] = rows + 9 * np.searchsorted([200, 203, 260, 570], rows, "right") * (cause == "a gap")
+    log["observations"][[200, 204, 260, 570]] *= 1 if cause == "a gap" else np.nan
+    data = load_dataset(log, time_column="at", missing="drop")
+    assert np.diff(data.episode_starts)[1] == 3
+    assert fit_units(data, None).target_return == data.episode_returns[3:].max()
+
+
+def test_what_a_cut_leaves_of_the_way_to_a_goal_is_no_target():
+    log = episodes([40, 25, 31, 56, 20, 47])
+    log["rewards"], log["observations"][92] = log["terminals"] - 1.0, np.nan
+    assert fit_units(load_dataset(log, missing="drop"), None).target_return == -19
 
 
 @pytest.mark.parametrize("lengths", [[90, 90, 12, 90, 90, 20, 90], [40, 25, 12, 31, 56, 20, 47]])

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from cdt_fast import Policy, TrainConfig, Trainer, evaluate
 from cdt_fast.engine.regression import answers
 from cdt_fast.errors import InputError
+from cdt_fast.method.critic import Critic
 from cdt_fast.training.valuation import Valuation
 from tests.helpers import assert_same_tensors, episodes, tiny_trainer
 from tests.training.test_trainer import interrupted
@@ -80,6 +81,25 @@ def test_unmarked_episodes_that_stop_short_of_their_tasks_limit_fell(lengths, fl
     logs = [episodes([length], 11, 3) for length in lengths]
     logs = [{name: x for name, x in log.items() if name != "terminals"} for log in logs]
     assert tiny_trainer(logs, **flags).plan.data.terminated.sum() == falls
+
+
+def test_the_critic_learns_from_a_yield_that_only_the_last_row_shows():
+    rng, step = np.random.default_rng(0), np.arange(1_200) % 3
+    feed = rng.uniform(-1, 1, (1_200, 1))
+    log = {"observations": step[:, None] / 2, "actions": feed, "episode": np.arange(1_200) // 3}
+    trainer = tiny_trainer(log | {"rewards": (step == 2) * (90 + 9 * feed[:, 0])}, **FLAGS)
+    plan = trainer.plan
+    valuation = Valuation(plan.data, plan.units.scaling, 0, plan.runtime, trainer.reporter)
+    with plan.runtime.active():
+        advantage = Critic(valuation.fitted(20), plan.runtime.ops).network("advantage")
+        _, inputs = valuation._inputs(last := np.flatnonzero(step == 2))
+        assert np.corrcoef(answers(advantage, inputs)[:, 0], feed[last, 0])[0, 1] > 0.9
+
+
+def test_one_step_episodes_resume_though_their_run_took_them_for_timeouts(tmp_path):
+    log, flags = episodes([1] * 30), FLAGS | {"one_step_episodes": True, "out": tmp_path / "run"}
+    interrupted(log, 3, **flags, true_ends="none")
+    assert tiny_trainer(log, **flags, resume=True).fit()["steps"] == FLAGS["steps"]
 
 
 def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from cdt_fast.config import within_limits
 from cdt_fast.data.builtin.behaviour import load_behaviour
 from cdt_fast.data.builtin.record import SEED, record
 from cdt_fast.data.cache import cached_store
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import PAPER_TASKS, Task, find_task
@@ -77,23 +79,22 @@ def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Datas
     shares = np.diff(steps * np.arange(len(behaviours) + 1) // len(behaviours)).tolist()
 
     def read() -> Iterator[Chunk]:
-        done = 0
         for part, (behaviour, share) in enumerate(zip(behaviours, shares, strict=True)):
             if share and (quality, part) == ("medium-expert", 0):
-                chunks = _recorded(task, "medium", share, reporter).episodes()
+                yield from _recorded(task, "medium", share, reporter).episodes()
             else:
-                chunks = record(task, behaviour, share, reporter, SEED + 1_000 * part)
-            for chunk in chunks:
-                done += len(chunk.ends)
-                # Where a snapshot's share ends mid-episode, the next one must not carry it on.
-                chunk.ends[-1] |= done < steps
-                yield chunk
+                yield from record(task, behaviour, share, reporter, SEED + 1_000 * part)
 
     recipe = "".join(behaviour.fingerprint for behaviour in behaviours) + simulator_name(task)
     key = f"{task.name}-{quality}-{steps}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    data = cached_store(key, builtin_name(f"builtin:{quality}", task.name), read)
-    # Added here, since a store that is already in the cache may hold neither.
-    starts = data.episode_starts
-    fell = (np.diff(starts) < task.horizon) & ~np.isin(starts[1:], np.cumsum(shares))
     facts = {"task": {"env_id": task.env_id}, "true_ends_from": "stated"}
-    return dataclasses.replace(data, terminated=fell, manifest=data.manifest | facts)
+    data = cached_store(key, builtin_name(f"builtin:{quality}", task.name), read, facts)
+    return data if "task" in data.manifest else _migrated(data, task.horizon, shares, facts)
+
+
+def _migrated(data: Dataset, horizon: int, shares: list[int], facts: dict[str, Any]) -> Dataset:
+    """Recordings in stores before version 3 state neither their task nor their falls."""
+    starts = data.episode_starts
+    early = np.where(np.isin(starts[1:], np.cumsum(shares)), Cause.CUT, Cause.TERMINATED)
+    causes = np.where(np.diff(starts) < horizon, early, Cause.TIMEOUT).astype(np.int8)
+    return dataclasses.replace(data, end_causes=causes, manifest=data.manifest | facts)

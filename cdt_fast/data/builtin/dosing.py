@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cdt_fast.data.builtin.record import SEED
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.dosing import STEPS, Dosing
 
@@ -19,6 +20,7 @@ def record_dosing(steps: int) -> Iterator[Chunk]:
         ]
         actions = (settings + rng.normal(0, JITTER, STEPS)).clip(0, 1).astype(np.float32)[:, None]
         first, _ = env.reset(seed=SEED + 1 + start // STEPS)
-        observations, rewards, ends, _, _ = zip(*map(env.step, actions), strict=True)
-        arrays = [first, *observations[:-1]], actions, rewards, ends, ends
-        yield Chunk(*(np.array(array)[: steps - start] for array in arrays))
+        actions = actions[: steps - start]
+        observations, rewards, done, *_ = zip(*map(env.step, actions), strict=True)
+        cause = Cause.TERMINATED if done[-1] else Cause.CUT
+        yield Chunk.episode([first, *observations], actions, rewards, cause)

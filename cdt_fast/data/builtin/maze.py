@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cdt_fast.data.builtin.record import SEED
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.maze import CELLS, GOAL, Maze
 
@@ -41,8 +42,10 @@ def record_maze(steps: int) -> Iterator[Chunk]:
             push = (2 * (route[0] - observation[:2])).clip(-1, 1) + rng.normal(0, JITTER, 2)
             action = push.clip(-1, 1).astype(np.float32)
             after, reward, arrived, *_ = env.step(action)
-            ends = arrived or len(rows) + 1 == TRIP_STEPS
-            rows.append((observation, action, reward, ends, arrived))
+            rows.append((observation, action, reward))
             observation = after
         steps -= len(rows)
-        yield Chunk(*map(np.array, zip(*rows, strict=True)))
+        observed, actions, rewards = zip(*rows, strict=True)
+        cause = Cause.TIMEOUT if len(rows) == TRIP_STEPS else Cause.CUT
+        cause = Cause.TERMINATED if arrived else cause
+        yield Chunk.episode([*observed, observation], actions, rewards, cause)

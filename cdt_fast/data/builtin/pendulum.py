@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from cdt_fast.data.builtin.record import SEED
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
 
 STEPS, TORQUE = 200, 2.0
@@ -14,9 +15,8 @@ STEPS, TORQUE = 200, 2.0
 def record_pendulum(steps: int) -> Iterator[Chunk]:
     env, rng = gymnasium.make("Pendulum-v1").unwrapped, np.random.default_rng(SEED)
     for start in range(0, steps, STEPS):
-        actions = rng.uniform(-TORQUE, TORQUE, (STEPS, 1)).astype(np.float32)
+        actions = rng.uniform(-TORQUE, TORQUE, (min(STEPS, steps - start), 1)).astype(np.float32)
         first, _ = env.reset(seed=SEED + 1 + start // STEPS)
-        observations, rewards, falls, *_ = zip(*map(env.step, actions), strict=True)
-        ends = np.arange(STEPS) == STEPS - 1
-        arrays = [first, *observations[:-1]], actions, rewards, ends, falls
-        yield Chunk(*(np.array(array)[: steps - start] for array in arrays))
+        observations, rewards, *_ = zip(*map(env.step, actions), strict=True)
+        cause = Cause.TIMEOUT if len(actions) == STEPS else Cause.CUT
+        yield Chunk.episode([first, *observations], actions, rewards, cause)

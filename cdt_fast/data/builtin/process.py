@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cdt_fast.data.builtin.record import SEED
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.process import COLD, FLOW, HOT, LEVEL, MEAN_DEMAND, Process
 
@@ -43,6 +44,8 @@ def record_process(steps: int) -> Iterator[Chunk]:
         for _ in range(min(SHIFT_STEPS, steps - start)):
             action = operators[shift % len(operators)].act(observation, rng)
             after, reward, *_ = env.step(action)
-            rows.append((observation, action, reward, False, False))
+            rows.append((observation, action, reward))
             observation = after
-        yield Chunk(*map(np.array, zip(*rows, strict=True)))
+        observed, actions, rewards = zip(*rows, strict=True)
+        chunk = Chunk.episode([*observed, observation], actions, rewards, Cause.CUT)
+        yield chunk if start + SHIFT_STEPS >= steps else Chunk(*chunk[:3])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cdt_fast.data.builtin.behaviour import Behaviour
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.simulators import open_simulator, simulator_name
 from cdt_fast.envs.tasks import Task
@@ -22,11 +23,11 @@ def record(
     Episodes come in the order in which they began: by their ends, short ones would be favoured.
     """
     envs, horizon = min(MAX_ENVS, steps // task.horizon + 1), task.horizon
-    observed = np.empty((envs, horizon, task.observation_dim), np.float32)
+    observed = np.empty((envs, horizon + 1, task.observation_dim), np.float32)
     acted = np.empty((envs, horizon, task.action_dim), np.float32)
     earned = np.empty((envs, horizon), np.float32)
     clocks, numbers = np.zeros(envs, int), np.arange(envs)
-    finished: dict[int, Chunk] = {}
+    finished: dict[int, list[np.ndarray]] = {}
     begun, simulated, written, next_number = envs, 0, 0, 0
     rng = np.random.default_rng(seed)
     phase = f"recording with {simulator_name(task)}"
@@ -44,10 +45,11 @@ def record(
 
             for env in running[done]:
                 length = clocks[env]
-                episode = [array[env, :length].copy() for array in (observed, acted, earned)]
-                finished[numbers[env]] = Chunk._make(
-                    [*episode, np.arange(length) == length - 1, None]
-                )
+                observed[env, length] = observations[running == env]
+                finished[numbers[env]] = [
+                    *(observed[env, : length + 1].copy(), acted[env, :length].copy()),
+                    earned[env, :length].copy(),
+                ]
                 clocks[env], numbers[env], begun = 0, begun, begun + 1
             if simulated >= steps:  # the episodes under way are enough
                 running, observations = running[~done], observations[~done]
@@ -55,9 +57,12 @@ def record(
                 observations[done] = simulator.reset(running[done])
 
             while next_number in finished and written < steps:
-                chunk = Chunk(*(x[: steps - written] for x in finished.pop(next_number)[:4]))
-                written, next_number = written + len(chunk.ends), next_number + 1
-                yield chunk
+                seen, actions, rewards = finished.pop(next_number)
+                length = min(len(rewards), steps - written)
+                written, next_number = written + length, next_number + 1
+                early = Cause.TERMINATED if written < steps else Cause.CUT
+                cause = Cause.TIMEOUT if length == horizon else early
+                yield Chunk.episode(seen[: length + 1], actions[:length], rewards[:length], cause)
             reporter.progress(
                 phase, steps if written == steps else min(simulated, steps - 1), steps
             )

@@ -13,7 +13,7 @@ from cdt_fast.data.readers.values import Rounding
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
-VERSION = 7  # part of the cache's keys: raise it when any file would be read differently
+VERSION = 8  # part of the cache's keys: raise it when any file would be read differently
 CHUNK_NUMBERS = 1 << 21
 STEPS_WORTH_A_BAR = 2_000_000
 

@@ -11,8 +11,9 @@ import numpy as np
 from cdt_fast.config import Layout
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.columns import Columns, choose_columns
+from cdt_fast.data.readers.columns import Columns, choose_columns, successors
 from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.names import plain
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
 from cdt_fast.data.readers.words import MOST_UNIT_ROWS, unit_rows
@@ -170,12 +171,16 @@ def read_arrays(
     _check_kinds(where, evidence, columns)
     arrays |= evidence
 
+    later = {} if table else _next_observations(where, named, opener, columns, arrays)
     for name, array in arrays.items():
         # An episode may come with the observation that followed its last action.
         spare = array.shape[0] - steps if name in observed else 0
         if spare > 0 and listed is not None and spare == listed.ends.sum():
             arrays[name] = WithoutClosingRows(array, listed.ends)
-        elif array.shape[0] != steps + (is_one_episode and spare == 1):
+            later[name] = WithoutClosingRows(array, listed.ends, 1)
+        elif is_one_episode and spare == 1:
+            later[name] = array[1 : steps + 1]
+        elif array.shape[0] != steps:
             lengths = ", ".join(f"{name} {x.shape[0]:,}" for name, x in arrays.items())
             advice = " If episodes have a closing observation, add an array episode_lengths."
             raise InputError(
@@ -191,10 +196,28 @@ def read_arrays(
         size = max(readers.CHUNK_NUMBERS // sum(widths.values()), 1)
         for start in range(0, steps, size):
             end = min(start + size, steps)
-            yield {name: x[start:end].reshape(end - start, -1) for name, x in arrays.items()}
+            block = {name: x[start:end].reshape(end - start, -1) for name, x in arrays.items()}
+            if later.keys() >= set(columns.observations):
+                pairs = ((block[name], later[name][start:end]) for name in columns.observations)
+                reading.ledger.successors.add(reading.ledger.rows, pairs)
+            yield block
             reading.progress(end, steps)
 
     yield from assemble(blocks(), columns, reading, places)
+
+
+def _next_observations(
+    where: str, named: Mapping[str, Any], opener: Opener, columns: Columns, arrays: dict[str, Any]
+) -> dict[str, Any]:
+    """Arrays such as `next_observations`, under the names of those that they follow."""
+    found = {}
+    for name in columns.observations:
+        if other := successors(tuple(named)).get(plain(name)):
+            with contextlib.suppress(InputError):  # the steps do not need it
+                array = opener(f"{where}: {other}", named[other])
+                if array.shape == arrays[name].shape and array.dtype.kind in "fiub":
+                    found[name] = array
+    return found
 
 
 def _width(array: Any) -> int:

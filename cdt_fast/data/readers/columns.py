@@ -120,6 +120,14 @@ def short(name: str) -> str:
     return key if key and plain(root) in (*OBSERVATIONS, *ACTIONS) else name
 
 
+@functools.lru_cache(8)
+def successors(names: tuple[str, ...]) -> dict[str, str]:
+    """`next_obs/speed` under `obs_speed`, and the like."""
+    words = {name: plain(name).split("_") for name in names}
+    later = {name: x for name, x in words.items() if SUCCESSOR.intersection(x)}
+    return {"_".join(x for x in later[name] if x not in SUCCESSOR): name for name in later}
+
+
 @functools.lru_cache(8)  # a source's episodes mostly have the same names
 def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
     finder = _Finder(names, table)

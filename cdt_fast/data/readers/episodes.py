@@ -11,7 +11,7 @@ from cdt_fast.config import NONE, Layout
 from cdt_fast.data.arrangement import Arrangement, ranges
 from cdt_fast.data.readers.ledger import Ledger, Role
 from cdt_fast.data.readers.order import Rows, changes, flags_of
-from cdt_fast.data.readers.outcomes import endings_of
+from cdt_fast.data.readers.outcomes import stated_causes
 from cdt_fast.data.readers.words import MEND
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
@@ -79,17 +79,18 @@ class Episodes:
             self._check_closing_rows(starts, stops)
         stops = np.maximum(stops, starts + 1)  # any other row with no action is a bad one
         last = bounds[1:] - 1
-        endings = endings_of(rows.columns, self.ledger, [last, stops - 1], self._log_stops(last))
+        causes = stated_causes(rows.columns, self.ledger, [last, stops - 1], self._log_stops(last))
 
-        order, lengths = None, stops - starts
+        order, lengths, closing = None, stops - starts, np.where(stops == last, last, -1)
         if rows.source is not None or rows.closing.any():
             turn = rows.turn(starts)
             is_finished = is_finished or turn[-1] != len(turn) - 1
-            starts, lengths, endings = starts[turn], lengths[turn], endings[turn]
+            starts, lengths, causes, closing = (x[turn] for x in (starts, lengths, causes, closing))
             order = ranges(starts, lengths)
-            order = order if rows.source is None else rows.source[order]
+            if rows.source is not None:
+                order, closing = rows.source[order], np.where(closing < 0, -1, rows.source[closing])
             order = None if len(order) == rows.count and (np.diff(order) == 1).all() else order
-        return Arrangement(order, np.cumsum(lengths), endings, lengths, bool(is_finished))
+        return Arrangement(order, np.cumsum(lengths), causes, lengths, bool(is_finished), closing)
 
     def _log_stops(self, last: np.ndarray) -> np.ndarray:
         """Which of these rows are a worker's or a file's last, unless episodes come as a list."""

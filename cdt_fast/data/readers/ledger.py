@@ -9,6 +9,7 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 
 from cdt_fast.data.cache import scratch_folder
+from cdt_fast.data.readers.successors import Successors
 from cdt_fast.errors import InputError
 
 # A `time` has a usual name and is only a hint. An `instant` is of the user's time column, and a
@@ -44,6 +45,7 @@ class Ledger:
         self.names: dict[Role, str] = {}  # of the first column in each role
         self.lists_every_end: str | None = None  # the flag that was made from offsets
         self.unreadable: set[Role] = set()
+        self.successors = Successors()
         self._places: list[Places] = []
         self._spools: dict[tuple[Role, str], tuple[IO[bytes], np.dtype]] = {}
         self._files = contextlib.ExitStack()
@@ -82,6 +84,8 @@ class Ledger:
 
     def close(self) -> None:
         self._files.close()
+        if self.successors.file:
+            self.successors.file.close()
 
     def _located(self, row: int) -> tuple[Places, int]:
         part = bisect.bisect_right(self.part_starts, row) - 1

@@ -39,7 +39,7 @@ def mend(
             is_held = before >= starts[np.searchsorted(starts, bad, "right") - 1]
             column[rows[bad[is_held]]] = values[before[is_held]]
             bad = bad[~is_held]
-        is_dropped[bad] = True
+        is_dropped[bad], column[rows[bad]] = True, np.nan  # it may be a final observation
     if is_dropped.all():
         raise InputError(f"{source}: every row has a bad reading, so no step is left.")
     if not counts:

@@ -64,11 +64,11 @@ def _stops(name: str, values: np.ndarray, steps: int) -> np.ndarray | None:
 class WithoutClosingRows:
     """Observations that have one more row after each episode, sliced by step."""
 
-    def __init__(self, array: Any, ends: np.ndarray) -> None:
-        self._array, self._stops = array, np.flatnonzero(ends) + 1
+    def __init__(self, array: Any, ends: np.ndarray, shift: int = 0) -> None:
+        self._array, self._stops, self._shift = array, np.flatnonzero(ends) + 1, shift
         self.shape = len(ends), *array.shape[1:]
 
     def __getitem__(self, steps: slice) -> np.ndarray:
         rows = np.arange(steps.start, steps.stop)
-        rows += np.searchsorted(self._stops, rows, "right")
+        rows += np.searchsorted(self._stops, rows, "right") + self._shift
         return self._array[rows[0] : rows[-1] + 1][rows - rows[0]]

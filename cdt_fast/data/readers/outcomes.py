@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cdt_fast.data.endings import Ending
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.readers.columns import FLAGS
 from cdt_fast.data.readers.ledger import Ledger
 from cdt_fast.data.readers.names import plain
@@ -15,7 +15,7 @@ TERMINAL = re.compile(r"(?!episode_).*termin.*")  # d3rlpy's episode_terminals m
 TIMEOUT = re.compile(r".*(time_?out|truncat).*")
 
 
-def endings_of(
+def stated_causes(
     columns: Mapping[Any, np.ndarray],
     ledger: Ledger,
     last_rows: Sequence[np.ndarray],
@@ -33,12 +33,13 @@ def endings_of(
     never = np.zeros(len(is_open), bool)
     terminal, timeout, done = (kinds.get(x, never) for x in ("terminal", "timeout", "done"))
 
+    truncated = np.where(is_open & ~timeout & ~done, Cause.CUT, Cause.TIMEOUT)
     if "terminal" in kinds:
         if timeout.sum() > 1 and terminal[timeout].all():  # it is Gym's `done` by another name
             terminal = terminal & ~timeout
         is_alone = len(kinds) == 1 and (terminal | is_open).all()
-        return np.where(terminal, Ending.TERMINAL if is_alone else Ending.TRUE, Ending.CUT)
+        return np.where(terminal, Cause.LONE_TERMINAL if is_alone else Cause.TERMINATED, truncated)
     if done.any():
-        said = Ending.TRUE if "timeout" in kinds else Ending.DONE
-        return np.where(done & ~timeout, said, Ending.CUT)
-    return np.where(timeout | is_open, Ending.CUT, Ending.UNTOLD)
+        said = Cause.TERMINATED if "timeout" in kinds else Cause.DONE
+        return np.where(done & ~timeout, said, truncated)
+    return np.where(timeout | is_open, truncated, Cause.UNTOLD)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement
+from cdt_fast.data.endings import decided
 from cdt_fast.data.levels import MOST_LEVELS
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import Episodes, no_ends
@@ -32,7 +33,6 @@ class SourceReview:
     def __init__(self, source: str, reading: Reading) -> None:
         self._source, self._reading = source, reading
         self._order: np.ndarray | None = None
-        self.true_ends = reading.layout.true_ends
 
     def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
         reading, layout, terms = self._reading, self._reading.layout, self._reading.ledger.terms()
@@ -48,8 +48,17 @@ class SourceReview:
         if layout.episode_steps:
             plan = plan.in_pieces(layout.episode_steps)
             reading.facts["ends_from"].append("--episode-steps")
-        self._order = plan.order
-        return plan
+        self._order, ledger = plan.order, reading.ledger
+        reading.facts["has_cuts"] = bool(
+            layout.episode_steps or layout.time_column or layout.missing == "drop"
+        )
+        rewards = arrays["rewards"] if plan.order is None else arrays["rewards"][plan.order]
+        causes, reading.facts["true_ends_from"] = decided(
+            plan.causes, plan.ends, plan.spans, rewards, layout.true_ends
+        )
+        last, known = np.broadcast_arrays(plan.rows_of(plan.ends - 1), plan.next_rows)
+        finals = ledger.successors.after(last, known, arrays["observations"], ledger.part_starts)
+        return plan._replace(causes=causes, final_observations=finals)
 
     def _by_evidence(self) -> Arrangement:
         reading, ledger = self._reading, self._reading.ledger

@@ -116,7 +116,7 @@ def assemble(
             _note_times(block, columns.instant, reading, places, start)
         ledger.rows += rows
         start += rows
-        yield Chunk(observations, actions, rewards[:, 0], np.zeros(rows, bool))
+        yield Chunk(observations, actions, rewards[:, 0])
 
 
 def column_name(name: str, index: int, width: int) -> str:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement, ranges
-from cdt_fast.data.endings import Ending
+from cdt_fast.data.endings import Cause
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import ONE_STEP
 from cdt_fast.data.readers.order import changes, flags_of
-from cdt_fast.data.readers.outcomes import endings_of
+from cdt_fast.data.readers.outcomes import stated_causes
 
 GAP = 1.5  # periods: nearer to two than to one
 HOUR, DAY = 3_600, 86_400
@@ -49,9 +49,9 @@ class Timeline:
         is_open = at_gap.copy()
         is_open[self.time[last].argmax()] |= self.ledger.parts_are != "episodes"
         is_open |= ("episode", "") not in self.columns and self.ledger.parts_are != "episodes"
-        endings = endings_of(self.columns, self.ledger, [last], is_open)
+        causes = stated_causes(self.columns, self.ledger, [last], is_open)
         # What follows a gap is short for that reason, and shows no fall.
-        endings[np.roll(at_gap, 1) & (endings >= Ending.DONE)] = Ending.CUT
+        causes[np.roll(at_gap, 1) & (causes <= Cause.DONE)] = Cause.CUT
 
         turn = np.lexsort((rows[starts], self.time[rows[starts]]))
         order = rows[ranges(starts[turn], lengths[turn])]
@@ -67,7 +67,7 @@ class Timeline:
         return Arrangement(
             order if is_moved or len(order) < self.ledger.rows else None,
             np.cumsum(lengths[turn]),
-            endings[turn],
+            causes[turn],
             lengths[turn],
         )
 

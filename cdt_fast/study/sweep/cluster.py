@@ -15,7 +15,7 @@ import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile, save_policy_file
 from cdt_fast.config.record import INIT
-from cdt_fast.data.store import STEP_ARRAYS, Dataset
+from cdt_fast.data.store import Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.files import write_atomically
 from cdt_fast.runs.folder import CHECKPOINT
@@ -119,7 +119,7 @@ class RayExecutor:
 
 def _unmapped(data: Dataset) -> Dataset:
     """Ray shares plain arrays between a node's workers; it would pickle a copy of a np.memmap."""
-    arrays = {name: np.asarray(getattr(data, name)) for name in (*STEP_ARRAYS, "episode_starts")}
+    arrays = {name: np.asarray(x) for name, x in vars(data).items() if isinstance(x, np.memmap)}
     return dataclasses.replace(data, **arrays)  # type: ignore[arg-type]
 
 
