@@ -42,6 +42,12 @@ def test_a_version_1_policy_acts_as_it_did():
     assert policy.estimated_return == pytest.approx(EXPECTED["estimated_return"], rel=1e-5)
 
 
+def test_a_version_1_policy_knows_readings_within_8_deviations():
+    contents = Policy.load(V1 / "run").contents
+    mean, std = contents.scaling.observation_mean, contents.scaling.observation_std
+    np.testing.assert_allclose(contents.familiar_bounds(), [mean - 8 * std, mean + 8 * std], 1e-5)
+
+
 def test_a_policy_that_declares_its_networks_acts_as_it_did():
     policy, expected = Policy.load(V2 / "run"), json.loads((V2 / "expected.json").read_text())
     actions = [policy.act(x) for x in open_store(V1 / "store", "v1").observations[:5]]

@@ -37,8 +37,9 @@ def _ours(rig, preset="paper", backend="auto"):
     settings = rig.settings(preset)
     runtime, size = rig.runtime(backend), rig.architecture(settings)
     weights = Learner(size, settings, runtime.ops, rig.device).weights()
-    scaling = fit_units(rig.data(), None).scaling
-    return Policy(PolicyFile("cdt", CDT.networks, None, 10.0, size, scaling, weights), runtime)
+    units = fit_units(rig.data(), None)
+    facts = size, units.scaling, weights, size.time_steps, units.observation_ranges
+    return Policy(PolicyFile("cdt", CDT.networks, None, 10.0, *facts), runtime)
 
 
 def _plain(rig):

@@ -24,13 +24,12 @@ from cdt_fast.method.variants import VARIANTS
 NAME = "policy.safetensors"
 VERSION = 2
 COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
-OPTIONAL = (
+FACTS = (
     *("observation_fields", "action_fields", "reference_returns", *COUNTS),
     *("action_levels", "observation_ranges"),
 )
 MAX_TIME_STEPS = 4_096
 FAMILIAR_MARGIN = 0.25  # of a reading's range in training, on either side
-FAMILIAR_DEVIATIONS = 8  # for a file that has no ranges
 
 Ranges = tuple[tuple[float, ...], ...]  # each reading's least and greatest
 
@@ -44,15 +43,15 @@ class PolicyFile:
     size: Architecture
     scaling: Scaling
     weights: dict[str, Tensor]  # as `role.name`
+    longest_episode: int
+    observation_ranges: Ranges
+    action_levels: Levels = ()  # empty where none were looked for
     observation_fields: Fields = ()
     action_fields: Fields = ()
     horizon: int = 0  # these two are the task's as the run had it, which the dataset may decide
     reference_returns: tuple[float, float] | None = None
-    longest_episode: int = 0  # this and the rest are 0 in files that did not record them
     steps_trained: int = 0
     steps_planned: int = 0
-    action_levels: Levels = ()  # this and the next are empty in files that did not record them
-    observation_ranges: Ranges = ()
 
     @property
     def takes_target(self) -> bool:
@@ -67,30 +66,18 @@ class PolicyFile:
     def window_steps(self) -> int:
         """The longest history that it acts on: none longer than training saw."""
         context = self.size.context
-        return context if self.has_clock else min(context, self.longest_episode or context)
+        return context if self.has_clock else min(context, self.longest_episode)
 
     @property
     def lap_steps(self) -> int | None:
         """How long the networks know an episode to last; None if they cannot tell."""
-        if not self.has_clock:
-            return None
-        longest = self.longest_episode
-        if not longest and self.size.time_steps == MAX_TIME_STEPS:
-            # The table was cut short. This many mean rewards make up the data's largest return.
-            scale, mean = self.scaling.return_scale.item(), self.scaling.reward_mean.item()
-            longest = round(min(scale / max(abs(mean), 1e-30), 2**31))
-        return max(longest, self.size.time_steps)
+        return max(self.longest_episode, self.size.time_steps) if self.has_clock else None
 
     def familiar_bounds(self) -> np.ndarray:
         """[2, O] float32: a reading outside these lies far outside the training data."""
-        mean, std = self.scaling.observation_mean, self.scaling.observation_std
-        margin = 8 * np.spacing(np.abs(mean)).astype(float)  # a constant may wobble by rounding
-        if self.observation_ranges:
-            low, high = np.transpose(self.observation_ranges)
-            margin += FAMILIAR_MARGIN * (high - low)
-        else:
-            low = high = mean
-            margin += FAMILIAR_DEVIATIONS * std.astype(float)
+        low, high = np.transpose(self.observation_ranges)
+        wobble = 8 * np.spacing(np.abs(self.scaling.observation_mean))  # a constant's, by rounding
+        margin = wobble + FAMILIAR_MARGIN * (high - low)
         largest = np.finfo(np.float32).max
         return np.clip([low - margin, high + margin], -largest, largest).astype(np.float32)
 
@@ -112,11 +99,9 @@ def save_policy_file(path: Path, contents: PolicyFile) -> None:
         "env": contents.env,
         "target_return": contents.target_return,
         "architecture": dataclasses.asdict(contents.size),
-        **{name: getattr(contents, name) for name in OPTIONAL},
+        **{name: getattr(contents, name) for name in FACTS},
     }
-    # The oldest whose readers would act rightly.
-    version = 1 if contents.has_clock and not any(contents.action_levels) else VERSION
-    save_tensors(path, "policy", version, contents.weights | scaling, header)
+    save_tensors(path, "policy", VERSION, contents.weights | scaling, header)
 
 
 def load_policy_file(path: Path) -> PolicyFile:
@@ -152,7 +137,22 @@ def load_policy_file(path: Path) -> PolicyFile:
     check_shapes(path, tensors, shapes)
     check_sum(path, stored, header)
     scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
-    return PolicyFile(variant, networks, env, target, size, scaling, tensors, **optional)
+    return _migrated(PolicyFile(variant, networks, env, target, size, scaling, tensors, **optional))
+
+
+def _migrated(contents: PolicyFile) -> PolicyFile:
+    """With stand-ins for what early releases did not record, under which it acts as it did."""
+    size, scaling, longest = contents.size, contents.scaling, contents.longest_episode
+    if not longest and size.time_steps == MAX_TIME_STEPS:
+        # The table was cut short. This many mean rewards make up the data's largest return.
+        steps = scaling.return_scale.item() / max(abs(scaling.reward_mean.item()), 1e-30)
+        longest = max(round(min(steps, 2**31)), MAX_TIME_STEPS)
+    longest = longest or (size.time_steps if contents.has_clock else size.context + 1)
+    # With the margin, 8 deviations are familiar.
+    reach = np.outer(scaling.observation_std, [-8, 8]) / (1 + 2 * FAMILIAR_MARGIN)
+    usual = tuple(map(tuple, (scaling.observation_mean[:, None] + reach).tolist()))
+    ranges = contents.observation_ranges or usual
+    return dataclasses.replace(contents, longest_episode=longest, observation_ranges=ranges)
 
 
 def _networks(header: dict[str, Any]) -> dict[str, Network]:

@@ -14,7 +14,7 @@ from cdt_fast.training.units import Units, fit_levels, sample_rows
 
 # Two logs' extremes always differ a little. Within both of these, actions are clipped.
 SLIGHT_EXCESS, SLIGHT_SHARE = 0.1, 0.05  # of the range; of the steps
-FAR, USUAL_REACH = 10, 3  # deviations
+FAR = 10  # deviations
 
 
 def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFile) -> Units:
@@ -70,10 +70,7 @@ def _joint_levels(data: Dataset, policy: PolicyFile) -> Levels:
 
 
 def _joint_ranges(fitted: Units, policy: PolicyFile) -> Ranges:
-    """If the policy's file has none, its readings are taken to have had the usual spread."""
-    mean, reach = policy.scaling.observation_mean, USUAL_REACH * policy.scaling.observation_std
-    old = policy.observation_ranges or np.transpose([mean - reach, mean + reach]).tolist()
-    pairs = zip(old, fitted.observation_ranges, strict=True)
+    pairs = zip(policy.observation_ranges, fitted.observation_ranges, strict=True)
     return tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
 

@@ -53,12 +53,17 @@ def test_the_window_is_no_longer_than_a_logged_episode(longest):
 
 
 def test_a_release_that_would_play_laps_refuses_the_file(tmp_path):
-    for name, contents in zip("ab", with_one_time([5, 3]), strict=True):
-        save_policy_file(tmp_path / name, contents)
+    save_policy_file(tmp_path / "a", with_one_time([5, 3])[0])
     assert Policy.load(tmp_path / "a").lap_steps is None
     with pytest.raises(InputError, match="Upgrade"):
         load_header(tmp_path / "a", "policy", version=1)
-    assert load_header(tmp_path / "b", "policy", version=1)
+
+
+def test_an_older_file_with_no_clock_keeps_its_whole_window(tmp_path):
+    contents = dataclasses.replace(with_one_time([5, 3])[0], longest_episode=0)
+    save_policy_file(tmp_path / "older", contents)
+    older = Policy.load(tmp_path / "older").contents
+    assert (older.lap_steps, older.window_steps) == (None, contents.size.context)
 
 
 def test_the_export_slides_too_at_any_step_count(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cdt_fast import Policy, TrainConfig, Trainer, load_dataset
+from cdt_fast.acting.policy_file import save_policy_file
 from cdt_fast.engine.selfcheck import shake
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import evaluate
@@ -57,10 +58,11 @@ def test_fifty_episode_lengths_without_a_reset_equal_those_with_resets(kind, tmp
     assert (endless.estimated_return or 0) == pytest.approx(estimate)
 
 
-def test_a_lap_is_as_long_as_an_episode_that_outlasted_the_time_table():
+def test_a_lap_is_as_long_as_an_episode_that_outlasted_the_time_table(tmp_path):
     arrays = episodes([5_000, 9]) | {"rewards": np.full(5_009, -2.0)}
     contents = tiny_trainer(arrays).policy().contents
-    unrecorded = dataclasses.replace(contents, longest_episode=0)
+    save_policy_file(tmp_path / "older", dataclasses.replace(contents, longest_episode=0))
+    unrecorded = Policy.load(tmp_path / "older")
     assert (contents.size.time_steps, contents.lap_steps, unrecorded.lap_steps) == (4096, 5e3, 5e3)
 
 
