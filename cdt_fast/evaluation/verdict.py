@@ -189,6 +189,8 @@ def _gain(
 
     The first is for the policy's mean. The second is what the log's own luck adds to a comparison.
     """
+    from scipy.special import stdtrit  # Student's t; scipy.stats is far slower to import
+
     count, steps, returns = plays.apart, plays.logged_steps, (played.returns, played.logged_returns)
     gains, luck = ((x - logged_mean * steps) / steps.mean() for x in returns)
     # Where the log fared worse than it usually does, the policy probably did too.
@@ -199,9 +201,10 @@ def _gain(
     of_log = luck.var() / (count - 1) * count * steps.mean() / all_steps
     of_plays = gains.var() / freedom + slope**2 * of_log
     of_model = np.square(played.doubts).mean()
-    squares = _student(freedom) ** 2 * of_plays + _student(len(played.doubts)) ** 2 * of_model
+    t, t_of_model = stdtrit([freedom, len(played.doubts)], 0.975)
+    squares = t**2 * of_plays + t_of_model**2 * of_model
     reach = squares**0.5 + 1e-6 * abs(logged_mean)  # float32 rounds
-    added = _student(freedom) * (max(1 - 2 * slope, 0) * of_log) ** 0.5
+    added = t * (max(1 - 2 * slope, 0) * of_log) ** 0.5
     return float(gains.mean()), float(reach), float(added)
 
 
@@ -211,11 +214,6 @@ def _interval(estimate: float, reach: float, ceiling: float | None) -> tuple[flo
         return estimate - reach, estimate + reach
     factor = float(np.exp(min(reach / shortfall, np.log(MOST_FACTOR))))
     return min(ceiling - shortfall * factor, estimate - reach), ceiling - shortfall / factor
-
-
-def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t, by Cornish and Fisher's series."""
-    return float(np.polyval([1.59, 2.556, 2.823, 2.372, 1.96], 1 / freedom))
 
 
 def _logged_mean(log: Dataset) -> float:

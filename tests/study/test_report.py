@@ -7,7 +7,7 @@ import pytest
 
 from cdt_fast.config import Settings
 from cdt_fast.runs.folder import RunFolder
-from cdt_fast.study.report.statistics import critical_t, estimate
+from cdt_fast.study.report.statistics import estimate
 from cdt_fast.study.sweep.manifest import Manifest
 from cdt_fast.study.sweep.point import Run
 
@@ -93,7 +93,9 @@ def test_an_interval_covers_the_truth_95_times_in_100_or_is_not_given(seeds, dat
 
 
 def test_critical_values_are_those_of_the_printed_tables():
-    found = [critical_t(freedom) for freedom in (2, 4, 9, 30, 10_000)]
+    samples = [np.arange(freedom + 1.0) for freedom in (2, 4, 9, 30, 10_000)]
+    margins = [estimate([dict(enumerate(x))]).high - x.mean() for x in samples]
+    found = np.divide(margins, [x.std(ddof=1) / len(x) ** 0.5 for x in samples])
     assert found == pytest.approx([4.303, 2.776, 2.262, 2.042, 1.960], abs=6e-4)
 
 

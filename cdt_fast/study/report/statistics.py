@@ -1,8 +1,6 @@
 """Means over datasets, with intervals from the spread between seeds."""
 
 import collections
-import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -36,16 +34,10 @@ def estimate(datasets: Sequence[BySeed]) -> Estimate | None:
     mean = float(np.mean([np.mean(list(values.values())) for values in present]))
     if min(map(len, draws)) < MIN_SEEDS:
         return Estimate(mean, None, None, len(present))
-    margin = float(sum(critical_t(len(x) - 1) * x.std(ddof=1) / math.sqrt(len(x)) for x in draws))
+    from scipy.special import stdtrit  # Student's t; scipy.stats is far slower to import
+
+    margin = float(sum(stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / len(x) ** 0.5 for x in draws))
     return Estimate(mean, mean - margin, mean + margin, len(present))
-
-
-@functools.cache
-def critical_t(freedom: int) -> float:
-    """The t that 95% of |t| lie under. With t = √n tan θ, the density of θ is cos^(n − 1) θ."""
-    angles = np.linspace(0, np.pi / 2, 20_001)
-    area = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * area[-1], area, angles[1:]))
 
 
 def paired(first: BySeed, second: BySeed) -> dict[int, float]:
