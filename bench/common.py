@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from cdt_fast.config import PRESETS
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, open_store
+from cdt_fast.data.termination import Cause
 from cdt_fast.data.writer import write_store
 from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine

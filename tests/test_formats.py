@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from cdt_fast import Policy, TrainConfig, Trainer
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import open_store
+from cdt_fast.data.termination import Cause
 from tests.helpers import write_hdf5
 
 V1, V2, V3 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2, 3))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdt_fast.data.endings import Cause
+from cdt_fast.data.termination import Cause
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from cdt_fast.data.cache import cache_folder, file_digest
-from cdt_fast.data.causes import root_cause
+from cdt_fast.data.download_errors import root_cause
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
 

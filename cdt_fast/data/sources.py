@@ -14,7 +14,7 @@ from cdt_fast.config.record import IN_MEMORY
 from cdt_fast.data import d4rl, readers
 from cdt_fast.data.builtin import builtin_name, load_builtin
 from cdt_fast.data.cache import cached_store, file_digest, temporary_store
-from cdt_fast.data.files import files_of, read_path
+from cdt_fast.data.formats import files_of, read_path
 from cdt_fast.data.joining import joined
 from cdt_fast.data.readers import Reading, minari
 from cdt_fast.data.readers.arrays import read_objects
@@ -112,7 +112,7 @@ def _load(source: Source, env: str | None, steps: int | None, reading: Reading) 
     if name and scheme == "builtin":
         return load_builtin(name, env, steps, reporter)
 
-    with contextlib.closing(reading.ledger):
+    with contextlib.closing(reading.meta):
         if not isinstance(source, str | os.PathLike):
             chunks = read_objects(IN_MEMORY, source, reading)
             review = SourceReview(IN_MEMORY, reading)

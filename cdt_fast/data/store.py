@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cdt_fast import _C
-from cdt_fast.data.endings import Cause, after_lone_done, refined
 from cdt_fast.data.levels import Levels, action_levels
+from cdt_fast.data.termination import Cause, after_lone_done, refined
 from cdt_fast.envs.fields import Fields, column_names, listing
 from cdt_fast.errors import InputError
 

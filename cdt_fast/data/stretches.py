@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Dataset
+from cdt_fast.data.termination import Cause
 
 
 def cut(data: Dataset, rows: np.ndarray) -> Dataset:

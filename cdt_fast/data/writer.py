@@ -11,9 +11,9 @@ import numpy as np
 
 from cdt_fast.data import store
 from cdt_fast.data.arrangement import Arrangement
-from cdt_fast.data.endings import Cause, refined
 from cdt_fast.data.levels import action_levels
 from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
+from cdt_fast.data.termination import Cause, refined
 from cdt_fast.errors import InputError
 
 MAX_COLUMNS = {"observations": 4_096, "actions": 256}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cdt_fast.acting.policy_file import MAX_TIME_STEPS, Ranges
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.levels import Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.fields import column_names
 from cdt_fast.envs.tasks import Task
 from cdt_fast.errors import InputError

@@ -5,8 +5,8 @@ import pytest
 
 from cdt_fast import load_dataset
 from cdt_fast.data.cache import cache_folder
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import checksum
+from cdt_fast.data.termination import Cause
 from cdt_fast.errors import InputError
 
 pytest.importorskip("mujoco")

@@ -10,8 +10,8 @@ from torch.nn import functional
 from cdt_fast import TrainConfig, load_dataset
 from cdt_fast.config import Settings
 from cdt_fast.data import stretches
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.sampler import HostSampler, empty_batch
+from cdt_fast.data.termination import Cause
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.method import values
 from cdt_fast.method.variants import settings_for

@@ -11,10 +11,10 @@ import numpy as np
 
 from cdt_fast.config import within_limits
 from cdt_fast.data.builtin.behaviour import load_behaviour
-from cdt_fast.data.builtin.record import SEED, record
+from cdt_fast.data.builtin.recorder import SEED, record
 from cdt_fast.data.cache import cached_store
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, Dataset
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import PAPER_TASKS, Task, find_task
 from cdt_fast.errors import InputError

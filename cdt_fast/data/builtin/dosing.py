@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cdt_fast.data.builtin.record import SEED
-from cdt_fast.data.endings import Cause
+from cdt_fast.data.builtin.recorder import SEED
 from cdt_fast.data.store import Chunk
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.dosing import STEPS, Dosing
 
 CHANCE_OF_A_NEW_SETTING, JITTER = 0.1, 0.1

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cdt_fast.data.builtin.record import SEED
-from cdt_fast.data.endings import Cause
+from cdt_fast.data.builtin.recorder import SEED
 from cdt_fast.data.store import Chunk
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.maze import CELLS, GOAL, Maze
 
 TRIP_CELLS, TRIP_STEPS, JITTER = 4, 25, 0.5

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import gymnasium
 import numpy as np
 
-from cdt_fast.data.builtin.record import SEED
-from cdt_fast.data.endings import Cause
+from cdt_fast.data.builtin.recorder import SEED
 from cdt_fast.data.store import Chunk
+from cdt_fast.data.termination import Cause
 
 STEPS, TORQUE = 200, 2.0
 

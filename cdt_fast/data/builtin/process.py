@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdt_fast.data.builtin.record import SEED
-from cdt_fast.data.endings import Cause
+from cdt_fast.data.builtin.recorder import SEED
 from cdt_fast.data.store import Chunk
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.process import COLD, FLOW, HOT, LEVEL, MEAN_DEMAND, Process
 
 SHIFT_STEPS = 480

@@ -1,6 +1,6 @@
 """A file for each format. A reader takes a `Reading` and yields `store.Chunk`s.
 
-Its chunks mark no ends. The evidence goes to the `Ledger`, and `episodes.py` weighs all of it.
+Its chunks mark no ends. The evidence goes to the `RowMetadata`, and `episodes.py` weighs all of it.
 """
 
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from typing import Any
 
 from cdt_fast.config import Layout
 from cdt_fast.data.readers.formula import Formula
-from cdt_fast.data.readers.ledger import Ledger
-from cdt_fast.data.readers.values import Rounding
+from cdt_fast.data.readers.outliers import Rounding
+from cdt_fast.data.readers.row_metadata import RowMetadata
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
 
@@ -25,7 +25,7 @@ class Reading:
     layout: Layout
     reporter: Reporter = SILENT
     facts: dict[str, Any] = field(default_factory=dict)
-    ledger: Ledger = field(default_factory=Ledger)
+    meta: RowMetadata = field(default_factory=RowMetadata)
     rounding: Rounding = field(default_factory=Rounding)
     value_names: list[str] = field(default_factory=list)  # of each stored column, as in the source
     formula: Formula | None = None

@@ -12,11 +12,11 @@ from cdt_fast.config import Layout
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.columns import Columns, choose_columns, successors
-from cdt_fast.data.readers.ledger import Places
 from cdt_fast.data.readers.names import plain
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
+from cdt_fast.data.readers.row_metadata import SourceLocation
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
-from cdt_fast.data.readers.words import MOST_UNIT_ROWS, unit_rows
+from cdt_fast.data.readers.text_values import MOST_UNIT_ROWS, unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.fields import leaves
 from cdt_fast.errors import InputError
@@ -81,7 +81,7 @@ def read_rows(
     where: str, rows: Iterable[dict[str, Any]], columns: Columns, reading: Reading, table: bool
 ) -> Iterator[Chunk]:
     """Each row has an episode's arrays. With an episode column it may be a piece, as a file may."""
-    reading.ledger.parts_are = "files" if columns.episode else "episodes"
+    reading.meta.parts_are = "files" if columns.episode else "episodes"
     for number, row in enumerate(rows):
         place = f"{where}, row {number} (from 0)"
         steps = in_memory(place, row[columns.reward]).shape[:1]
@@ -97,7 +97,7 @@ def read_episodes(where: str, episodes: Iterable[Any], reading: Reading) -> Iter
 
 
 def _read_each(where: str, episodes: Iterable[Any], reading: Reading) -> Iterator[Chunk]:
-    reading.ledger.parts_are = "episodes"
+    reading.meta.parts_are = "episodes"
     for number, episode in enumerate(episodes):
         place = f"{where}, episode {number} (from 0)"
         if not isinstance(episode, Mapping):
@@ -139,12 +139,12 @@ def read_arrays(
     table: bool = False,
     first_row: int = 0,
 ) -> Iterator[Chunk]:
-    layout, places = reading.layout, Places(where).after(first_row)
+    layout, location = reading.layout, SourceLocation(where).after(first_row)
     columns = choose_columns(where, list(named), layout, table, _widths(where, named, opener))
     if not (reading.flags_end_episodes or layout.end_flags):
         columns = columns._replace(flags=[], outcomes=columns.flags + columns.outcomes)
     arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.values}
-    arrays = {name: _from_text(x, name, columns, layout, places) for name, x in arrays.items()}
+    arrays = {name: _from_text(x, name, columns, layout, location) for name, x in arrays.items()}
     _check_kinds(where, arrays, columns)
     # A formula's columns may be observed ones, which can have a row more than there are steps.
     steps = arrays[columns.actions[0] if columns.formula else columns.reward].shape[0]
@@ -156,14 +156,14 @@ def read_arrays(
         with contextlib.suppress(*[InputError] * (is_optional and name not in columns.chosen)):
             array = opener(f"{where}: {name}", named[name])
             if name not in (*columns.labels, *columns.instant):
-                array = _from_text(array, name, columns, layout, places)
+                array = _from_text(array, name, columns, layout, location)
             evidence[name] = _as_ticks(array) if name in columns.clocks else array
             is_flag = name in columns.flags + columns.outcomes
             if is_one_episode and is_flag and array.shape == () and array.dtype.kind in "fiub":
                 evidence[name] = (np.arange(steps) == steps - 1) & bool(array[()])
     listed = None if is_one_episode else ends_from_offsets(where, evidence, columns, steps)
     if listed is not None:
-        reading.ledger.lists_every_end, evidence[listed.name] = listed.name, listed.ends
+        reading.meta.lists_every_end, evidence[listed.name] = listed.name, listed.ends
         columns = columns.without([listed.name])
         columns = columns._replace(flags=[*columns.flags, listed.name])
     columns = _without_namesakes(columns, evidence, steps, is_one_episode or listed is not None)
@@ -199,11 +199,11 @@ def read_arrays(
             block = {name: x[start:end].reshape(end - start, -1) for name, x in arrays.items()}
             if later.keys() >= set(columns.observations):
                 pairs = ((block[name], later[name][start:end]) for name in columns.observations)
-                reading.ledger.successors.add(reading.ledger.rows, pairs)
+                reading.meta.successors.add(reading.meta.rows, pairs)
             yield block
             reading.progress(end, steps)
 
-    yield from assemble(blocks(), columns, reading, places)
+    yield from assemble(blocks(), columns, reading, location)
 
 
 def _next_observations(
@@ -262,7 +262,9 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _from_text(array: Any, name: str, columns: Columns, layout: Layout, places: Places) -> Any:
+def _from_text(
+    array: Any, name: str, columns: Columns, layout: Layout, location: SourceLocation
+) -> Any:
     """An array that has text in it is read as a file's column would be."""
     if type(array) is not np.ndarray or array.dtype.kind not in "OU" or not array.shape:
         return array
@@ -277,7 +279,7 @@ def _from_text(array: Any, name: str, columns: Columns, layout: Layout, places: 
         if name not in columns.numbers:
             return array
         index, cause = cells.first_fault(text, layout, is_value)
-        raise places.fault(index // _width(array), name, cause) from None
+        raise location.fault(index // _width(array), name, cause) from None
 
 
 def _check_kinds(where: str, arrays: dict[str, Any], columns: Columns) -> None:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from cdt_fast.config import Layout
 from cdt_fast.data.readers.columns import Columns
-from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.words import MEND, MOST_UNIT_ROWS, STATES, STATUS, WORDS
+from cdt_fast.data.readers.row_metadata import SourceLocation
+from cdt_fast.data.readers.text_values import IMPUTE, MOST_UNIT_ROWS, STATES, STATUS, WORDS
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -54,7 +54,11 @@ def head_of(cells: Mapping[str, pa.Array]) -> dict[str, list[Any]]:
 
 
 def block_of(
-    cells: Mapping[str, pa.Array], columns: Columns, places: Places, rows: range, layout: Layout
+    cells: Mapping[str, pa.Array],
+    columns: Columns,
+    location: SourceLocation,
+    rows: range,
+    layout: Layout,
 ) -> dict[str, Any]:
     """Each array has the same number of cells for each row."""
     block, faults, comma = {}, [], layout.decimal_comma
@@ -77,7 +81,7 @@ def block_of(
         block[name] = to_numpy(column).reshape(len(rows), -1)
     if faults:
         row, name, cause = min(faults)
-        raise places.fault(rows[row], name, cause)
+        raise location.fault(rows[row], name, cause)
     return block
 
 
@@ -114,7 +118,7 @@ def readings(cells: pa.Array, comma: bool) -> pa.Array:
     return pc.if_else(_matches(cells, NUMBER), cells, None).cast(pa.float64())
 
 
-def _numbers(cells: pa.Array, comma: bool, mends: bool = False) -> pa.Array:
+def _numbers(cells: pa.Array, comma: bool, imputes: bool = False) -> pa.Array:
     if not is_text(cells.type):
         is_odd = pa.types.is_decimal(cells.type) or pa.types.is_null(cells.type)
         return cells.cast(pa.float64()) if is_odd else cells
@@ -124,10 +128,10 @@ def _numbers(cells: pa.Array, comma: bool, mends: bool = False) -> pa.Array:
     cells = pc.ascii_trim_whitespace(cells)
     with contextlib.suppress(pa.ArrowInvalid):
         return _cast(cells, pa.float64())
-    return _spelled_out(cells, mends).cast(pa.float64())
+    return _spelled_out(cells, imputes).cast(pa.float64())
 
 
-def _spelled_out(cells: pa.Array, mends: bool) -> pa.Array:
+def _spelled_out(cells: pa.Array, imputes: bool) -> pa.Array:
     """With digits for each word that has a value, and null for each reading to be mended."""
     cells = pc.ascii_lower(cells)
     is_numeral = _matches(cells, LIKE_A_NUMBER)
@@ -135,7 +139,7 @@ def _spelled_out(cells: pa.Array, mends: bool) -> pa.Array:
     words = WORDS | STATES if is_switch else WORDS
     found = pc.index_in(cells, pa.array([*words, ""], cells.type))
     digits = pa.array([*words.values(), None], cells.type).take(found)
-    if mends:
+    if imputes:
         # 1,5 is a number that was misread, and Low beside Off is a third level.
         is_bad = pc.invert(is_numeral)
         if is_switch and digits.null_count < len(digits):
@@ -170,8 +174,8 @@ def _ticks(cells: pa.Array, comma: bool, is_hint: bool) -> pa.Array:
 
 def first_fault(cells: pa.Array, layout: Layout, is_value: bool) -> tuple[int, str]:
     """The index of the first cell that is not a number, and what to tell the user."""
-    comma, mends = layout.decimal_comma, is_value and layout.missing != "refuse"
-    spelled = _spelled_out(pc.ascii_trim_whitespace(_with_points(cells, comma)), mends)
+    comma, imputes = layout.decimal_comma, is_value and layout.missing != "refuse"
+    spelled = _spelled_out(pc.ascii_trim_whitespace(_with_points(cells, comma)), imputes)
     low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
@@ -182,7 +186,7 @@ def first_fault(cells: pa.Array, layout: Layout, is_value: bool) -> tuple[int, s
             high = middle
     text, advice = text_of(cells[low])[:40], "Write plain numbers, such as -1234.5."
     if not _matches(spelled[low : low + 1], LIKE_A_NUMBER)[0].as_py() and is_value:
-        advice = "If it is a level, write each level as a number." if mends else MEND
+        advice = "If it is a level, write each level as a number." if imputes else IMPUTE
     elif comma:
         advice = "With --decimal-comma, write plain numbers such as -1234,5."
     elif "," in text:

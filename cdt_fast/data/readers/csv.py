@@ -22,9 +22,9 @@ import pyarrow.csv
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.cells import block_of, head_of
 from cdt_fast.data.readers.columns import Columns, choose_columns
-from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.row_metadata import SourceLocation
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
-from cdt_fast.data.readers.words import unit_rows
+from cdt_fast.data.readers.text_values import unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -82,14 +82,16 @@ class Table:
         self.path, self.text, self.reading, self.layout = path, text, reading, reading.layout
         self.separators, self.word = (",", "row") if is_sheet else (SEPARATORS, "line")
         self.line, self.lines = 0, _Lines()  # how many have been read
-        self.places = Places(path, lambda row: f"{self.word} {self.lines(row)}", "column ")
+        self.location = SourceLocation(
+            path, lambda row: f"{self.word} {self.lines(row)}", "column "
+        )
         self.columns = self._find_header()
         self.index = {name: self.names.index(name) for name in self.columns.used}
 
     def chunks(self) -> Iterator[Chunk]:
         widths = dict.fromkeys(self.columns.used, 1)
         self.columns = record_columns(self._here(), self.reading, self.names, self.columns, widths)
-        return assemble(self._blocks(), self.columns, self.reading, self.places)
+        return assemble(self._blocks(), self.columns, self.reading, self.location)
 
     def _here(self) -> str:
         return f"{self.path}, {self.word} {self.line}"
@@ -157,7 +159,7 @@ class Table:
             self.lines.add(start, lines)
             used = {name: cells[i] for name, i in self.index.items()}
             block = block_of(
-                used, self.columns, self.places, range(start, start + len(lines)), self.layout
+                used, self.columns, self.location, range(start, start + len(lines)), self.layout
             )
             if not (start or comma):
                 self._check_points(cells)
@@ -252,7 +254,7 @@ class Table:
                 continue
             for other, others in zip(self.names, cells, strict=True):
                 if matches(others, DECIMAL_COMMA).any():
-                    raise self.places.fault(
+                    raise self.location.fault(
                         row := int(points.argmax()),
                         name,
                         f"the point in {column[row].as_py()!r} may group thousands, since {other} "

@@ -9,10 +9,10 @@ import numpy as np
 
 from cdt_fast.config import NONE, Layout
 from cdt_fast.data.arrangement import Arrangement, ranges
-from cdt_fast.data.readers.ledger import Ledger, Role
+from cdt_fast.data.readers.end_flags import stated_causes
 from cdt_fast.data.readers.order import Rows, changes, flags_of
-from cdt_fast.data.readers.outcomes import stated_causes
-from cdt_fast.data.readers.words import MEND
+from cdt_fast.data.readers.row_metadata import Role, RowMetadata
+from cdt_fast.data.readers.text_values import IMPUTE
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
 
@@ -31,9 +31,9 @@ def no_ends(where: str, names: Sequence[str]) -> InputError:
 class Episodes:
     """Each kind of evidence ends episodes. Where one kind contradicts another, the user decides."""
 
-    def __init__(self, ledger: Ledger, layout: Layout) -> None:
-        self.ledger, self.layout = ledger, layout
-        self.rows = rows = Rows(ledger, layout)
+    def __init__(self, meta: RowMetadata, layout: Layout) -> None:
+        self.meta, self.layout = meta, layout
+        self.rows = rows = Rows(meta, layout)
         flags_named = {*layout.end_flags, *layout.start_flags} - {NONE}
         ids_named = layout.episode_column not in (None, NONE)
         self.is_settled = bool(flags_named or ids_named)
@@ -45,10 +45,10 @@ class Episodes:
         for marks in self.flags.values():
             self.flagged |= marks[:-1]
         self.by_id = changes(rows.episode) if ids_count else rows.nowhere
-        self.by_part = changes(rows.part) if ledger.parts_are == "episodes" else rows.nowhere
+        self.by_part = changes(rows.part) if meta.parts_are == "episodes" else rows.nowhere
         self.by_count = rows.restarts & (rows.resumes.any() or not self.is_settled)
         self.by_worker = changes(rows.worker)
-        self.has_ids = ids_count and "episode" in ledger.names
+        self.has_ids = ids_count and "episode" in meta.names
 
         self._merge_held_flags()
         self.ends = self.flagged | self.by_id | self.by_part | self.by_count | self.by_worker
@@ -61,17 +61,17 @@ class Episodes:
 
     def evidence(self) -> list[str]:
         """The names of what ended any episode."""
-        names = self.ledger.names
+        names = self.meta.names
         found = [name for name, marks in self.flags.items() if marks.any()]
         kinds = ("episode", self.by_id), ("step", self.by_count), ("worker", self.by_worker)
         found += [name for role, name in names.items() if dict(kinds).get(role, np.False_).any()]
-        if self.ledger.parts_are == "files" and (self.ends & changes(self.rows.part)).any():
+        if self.meta.parts_are == "files" and (self.ends & changes(self.rows.part)).any():
             found.append("the files")
         return found
 
     def arrangement(self) -> Arrangement:
         rows = self.rows
-        is_finished = self.has_ids or self.ledger.parts_are != "one file"
+        is_finished = self.has_ids or self.meta.parts_are != "one file"
         is_finished = is_finished or any(marks[-1] for marks in self.flags.values())
         bounds = np.flatnonzero(np.concatenate([[True], self.ends, [True]]))
         starts, stops = bounds[:-1], bounds[1:] - rows.closing[bounds[1:] - 1]
@@ -79,7 +79,7 @@ class Episodes:
             self._check_closing_rows(starts, stops)
         stops = np.maximum(stops, starts + 1)  # any other row with no action is a bad one
         last = bounds[1:] - 1
-        causes = stated_causes(rows.columns, self.ledger, [last, stops - 1], self._log_stops(last))
+        causes = stated_causes(rows.columns, self.meta, [last, stops - 1], self._log_stops(last))
 
         order, lengths, closing = None, stops - starts, np.where(stops == last, last, -1)
         if rows.source is not None or rows.closing.any():
@@ -94,9 +94,9 @@ class Episodes:
 
     def _log_stops(self, last: np.ndarray) -> np.ndarray:
         """Which of these rows are a worker's or a file's last, unless episodes come as a list."""
-        ledger = self.ledger
-        is_listed = ledger.parts_are == "episodes" or ledger.lists_every_end is not None
-        if is_listed or len(ledger.part_starts) == len(last) > 1:
+        meta = self.meta
+        is_listed = meta.parts_are == "episodes" or meta.lists_every_end is not None
+        if is_listed or len(meta.part_starts) == len(last) > 1:
             return np.zeros(len(last), bool)
         return np.append(self.by_worker | changes(self.rows.part), True)[last]
 
@@ -111,7 +111,7 @@ class Episodes:
         """A flag that stays up to the end of each episode, as LeRobot's can, marks one end."""
         firm = self.by_id | self.by_part | self.by_count
         inside = np.flatnonzero(self.flagged & ~firm)
-        is_own = firm.any() or self.ledger.parts_are == "episodes"
+        is_own = firm.any() or self.meta.parts_are == "episodes"
         if len(inside) and is_own and not self.is_settled:
             is_last_up = any(marks[-1] for marks in self.flags.values())
             if np.append(self.flagged, is_last_up)[inside + 1].all():
@@ -128,7 +128,7 @@ class Episodes:
             self._check_order_of_files()
 
         unproven = rows.resumes & ~self.ends & ~rows.continues
-        if "episode" in self.ledger.names and not rows.has_counter:
+        if "episode" in self.meta.names and not rows.has_counter:
             # Rows may be in turn or in no order at all. Times, or a flag on each last row, tell.
             is_flagged = self.flagged.any() and not (self.flagged & rows.resumes).any()
             time = rows.clocks.get("time")
@@ -137,10 +137,10 @@ class Episodes:
         else:
             is_proven = rows.is_woven
         if unproven.any() and not is_proven:
-            role: Role = "episode" if "episode" in self.ledger.names else "worker"
+            role: Role = "episode" if "episode" in self.meta.names else "worker"
             raise rows.fault(
                 unproven,
-                self.ledger.names[role],
+                self.meta.names[role],
                 f"this {role} began earlier, and others came between. If its rows belong "
                 "together, give a column that counts them with --step-column; if a number is used "
                 "again, give each episode its own. Parallel runs are told apart by "
@@ -155,7 +155,7 @@ class Episodes:
         undecided = crossings & ~self.ends & ~(rows.continues & is_divided)
         if not undecided.any():
             return
-        if "episode" in self.ledger.names and changes(rows.episode).any():
+        if "episode" in self.meta.names and changes(rows.episode).any():
             firsts = rows.first_labels
             begin_alike, jumps = (firsts == firsts[0]).all(), np.sum(crossings & rows.resumes)
             if jumps and not rows.is_woven and (begin_alike or jumps >= len(firsts)):
@@ -176,7 +176,7 @@ class Episodes:
     def _check_order_of_files(self) -> None:
         """A file must not take up the count where another, which is not before it, left off."""
         rows = self.rows
-        if self.ledger.parts_are != "files" or not rows.restarts.any() or self.by_id.any():
+        if self.meta.parts_are != "files" or not rows.restarts.any() or self.by_id.any():
             return
         step = rows.clocks["step"]
         edges = np.flatnonzero(np.append(self.ends & changes(rows.part) | self.by_worker, True))
@@ -184,10 +184,10 @@ class Episodes:
         is_flagged = np.any([np.zeros(len(edges)), *(x[edges] for x in self.flags.values())], 0)
         awaited = {(rows.worker[i], step[i] + rows.stride) for i in edges[~is_flagged]}
         strays = [i for i in firsts if (rows.worker[i], step[i]) in awaited]
-        if len(self.ledger.part_starts) > 1 and strays:
+        if len(self.meta.part_starts) > 1 and strays:
             raise rows.fault_at(
                 strays[0],
-                self.ledger.names["step"],
+                self.meta.names["step"],
                 "it takes up the count of an episode that stops in another file, so the files may "
                 "be out of order. Name them so that they sort in order, or give each episode a "
                 "number in a column. If their order is right, add --between-files join or end.",
@@ -203,23 +203,23 @@ class Episodes:
             is_tie = rows.clocks["step"][1:] == rows.clocks["step"][:-1]
             if (back := back & ~is_tie if self.layout.step_column else back).any():
                 cause = "the count repeats or falls within an episode. Remove repeated rows."
-                raise rows.fault(back, self.ledger.names["step"], f"{cause} {advice}")
+                raise rows.fault(back, self.meta.names["step"], f"{cause} {advice}")
         if (time := rows.clocks.get("time")) is not None:
             # A clock may be put back now and then, but not between files or on many rows.
             back = inside & (time[1:] < time[:-1])
             if back.sum() > max(inside.sum() / 10, 1) or (back & changes(rows.part)).any():
-                name = self.ledger.names.get("time") or self.ledger.names["step"]
+                name = self.meta.names.get("time") or self.meta.names["step"]
                 cause = (
                     f"time runs backwards. To put the rows in order, add --step-column {name!r}."
                 )
                 raise rows.fault(back, name, f"{cause} {advice}")
 
     def _check_agreement(self) -> None:
-        rows, names = self.rows, self.ledger.names
-        if (listed := self.ledger.lists_every_end) is not None:
+        rows, names = self.rows, self.meta.names
+        if (listed := self.meta.lists_every_end) is not None:
             others = self.ends & ~self.flags[listed][:-1]
             self._conflict(others, f"{listed} has no end there", f"--end-flags {listed}")
-        if self.ledger.parts_are == "episodes":
+        if self.meta.parts_are == "episodes":
             inside = (self.flagged | self.by_count) & ~self.by_part & ~self.by_id & ~self.by_worker
             settles = "--end-flags none --step-column none"
             self._conflict(inside, "the episode's arrays go on", settles)
@@ -238,7 +238,7 @@ class Episodes:
     def _conflict(self, pairs: np.ndarray, other: str, settles: str) -> None:
         if not pairs.any():
             return
-        pair, names = int(pairs.argmax()), self.ledger.names
+        pair, names = int(pairs.argmax()), self.meta.names
         if name := next((name for name, marks in self.flags.items() if marks[pair]), None):
             option = "--start-flags" if ("start", name) in self.rows.columns else "--end-flags"
             mine = f"{option} {' '.join(x for x, marks in self.flags.items() if marks.any())}"
@@ -256,7 +256,7 @@ class Episodes:
 
     def _check_one_step_episodes(self) -> None:
         """They are what misread evidence leaves, so they must be confirmed, or fit the others."""
-        rows, names = self.rows, self.ledger.names
+        rows, names = self.rows, self.meta.names
         ends = np.concatenate([[True], self.ends, [True]])
         single = ends[:-1] & ends[1:] & ~rows.closing
         if rows.count < 3 or not single.any():
@@ -303,8 +303,8 @@ class Episodes:
             if stray.any():
                 raise self.rows.fault_at(
                     int(stray.argmax()),
-                    self.ledger.names["closing"],
+                    self.meta.names["closing"],
                     "the value is missing, and only an episode's last row may lack its action. A "
                     "row holds the action taken on its observation. Fix or remove that episode. "
-                    + MEND,
+                    + IMPUTE,
                 )

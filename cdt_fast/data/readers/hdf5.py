@@ -32,7 +32,7 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             if not episodes and "observations" not in file:
                 episodes = _episode_groups(file.get("data")) or _episode_groups(file)
             for name, members in episodes:
-                reading.ledger.parts_are, reading.flags_end_episodes = "episodes", False
+                reading.meta.parts_are, reading.flags_end_episodes = "episodes", False
                 yield from read_arrays(f"{path}, {name}", members, reading, True, _open)
             if not episodes:
                 yield from read_arrays(str(path), _members(file), reading, False, _open)

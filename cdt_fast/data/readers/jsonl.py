@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.csv import open_text
-from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.tables import Table
+from cdt_fast.data.readers.row_metadata import SourceLocation
+from cdt_fast.data.readers.typed_tables import Table
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -36,8 +36,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
         def batches(size: int, names: list[str]) -> list[pa.RecordBatch]:
             return table.select(names).combine_chunks().to_batches(size)
 
-        places = Places(str(path), lambda row: f"line {line_of[row]}", "key ")
-        yield from Table(places, table.schema, len(line_of), batches, reading).chunks()
+        location = SourceLocation(str(path), lambda row: f"line {line_of[row]}", "key ")
+        yield from Table(location, table.schema, len(line_of), batches, reading).chunks()
 
 
 def _object(path: Path, number: int, line: str) -> dict[str, Any]:

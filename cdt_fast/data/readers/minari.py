@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 from filelock import FileLock
 
-from cdt_fast.data.causes import root_cause
+from cdt_fast.data.download_errors import root_cause
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_episodes
 from cdt_fast.data.store import Chunk

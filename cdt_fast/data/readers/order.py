@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.config import Layout
-from cdt_fast.data.readers.ledger import Ledger
+from cdt_fast.data.readers.row_metadata import RowMetadata
 from cdt_fast.errors import InputError
 
 
@@ -18,7 +18,7 @@ def changes(values: np.ndarray) -> np.ndarray:
 
 
 def flags_of(columns: Mapping[Any, np.ndarray], rows: Any = slice(None)) -> dict[str, np.ndarray]:
-    """On which of these rows of a ledger's columns each flag ends an episode."""
+    """On which of these rows of the row metadata's columns each flag ends an episode."""
     return {
         name: marks[rows] if role == "end" else np.roll(marks[rows], -1)
         for (role, name), marks in columns.items()
@@ -27,22 +27,22 @@ def flags_of(columns: Mapping[Any, np.ndarray], rows: Any = slice(None)) -> dict
 
 
 class Rows:
-    """The ledger's columns in that order. Rows that are in order already are not copied."""
+    """The row metadata's columns in that order. Rows that are in order already are not copied."""
 
-    def __init__(self, ledger: Ledger, layout: Layout) -> None:
-        self.ledger, self.count = ledger, ledger.rows
-        self.columns: dict[tuple[str, str], np.ndarray] = dict(ledger.columns().items())
+    def __init__(self, meta: RowMetadata, layout: Layout) -> None:
+        self.meta, self.count = meta, meta.rows
+        self.columns: dict[tuple[str, str], np.ndarray] = dict(meta.columns().items())
         self.nowhere = np.zeros(self.count - 1, bool)
         self.source: np.ndarray | None = None  # each row's place in the source, once any moved
         self.ordered_by: list[str] = []
         self.is_woven = self._is_reversed = False
         self._is_named = layout.step_column is not None
 
-        lengths = np.diff(ledger.part_starts, append=self.count)
+        lengths = np.diff(meta.part_starts, append=self.count)
         if len(lengths) > 1:
             numbers = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))
             self.columns["part", ""] = np.repeat(numbers, lengths)
-        self.first_labels = self.episode[np.array(ledger.part_starts)[lengths > 0]]
+        self.first_labels = self.episode[np.array(meta.part_starts)[lengths > 0]]
         if layout.worker_column is None:
             self._doubt_workers()
         self._gather("worker")
@@ -74,7 +74,7 @@ class Rows:
     def together(self) -> np.ndarray:
         """Over pairs: nothing but flags, counts and files could part them."""
         apart = changes(self.worker) | changes(self.episode)
-        return ~(apart | changes(self.part) if self.ledger.parts_are == "episodes" else apart)
+        return ~(apart | changes(self.part) if self.meta.parts_are == "episodes" else apart)
 
     def turn(self, starts: np.ndarray) -> np.ndarray:
         """The order of the episodes that begin there: as in the source, or else by number."""
@@ -87,7 +87,7 @@ class Rows:
         return np.argsort(-first if self._is_reversed else first)
 
     def fault_at(self, row: int, column: str | None, cause: str) -> InputError:
-        return self.ledger.fault(row if self.source is None else self.source[row], column, cause)
+        return self.meta.fault(row if self.source is None else self.source[row], column, cause)
 
     def fault(self, pairs: np.ndarray, column: str | None, cause: str) -> InputError:
         """At the second row of the first pair."""
@@ -111,7 +111,7 @@ class Rows:
             ended = [changes(self.episode), changes(self.part), self.closing[:-1]]
             inside = turns & ~np.any(ended + [x[:-1] for x in flags_of(self.columns).values()], 0)
             if inside.any():
-                name = self.ledger.names["worker"]
+                name = self.meta.names["worker"]
                 raise self.fault(
                     inside,
                     name,
@@ -124,7 +124,7 @@ class Rows:
         if (role, "") not in self.columns:
             return
         keys = [self._column(role), self.worker]
-        keys += [self.part] if self.ledger.parts_are == "episodes" else []
+        keys += [self.part] if self.meta.parts_are == "episodes" else []
         is_head = np.append(True, np.any([changes(key) for key in keys], 0))
         heads = [key[is_head] for key in keys]
         by_key = np.lexsort(heads)
@@ -135,7 +135,7 @@ class Rows:
         self.is_woven = is_woven and (role == "episode" or ("episode", "") not in self.columns)
         if role == "episode" or not is_woven:
             self.columns["resumed", ""] = is_head
-        name = self.ledger.names["worker" if role == "worker" else "episode"]
+        name = self.meta.names["worker" if role == "worker" else "episode"]
         self._permute(np.lexsort(keys), name if is_woven else None)
 
     def _doubt_counter(self) -> None:
@@ -152,7 +152,7 @@ class Rows:
 
     def _sort_by_counter(self) -> None:
         """If no count comes twice in an episode. Otherwise, rows are at most turned round."""
-        name, step, together = self.ledger.names["step"], self.clocks["step"], self.together
+        name, step, together = self.meta.names["step"], self.clocks["step"], self.together
         # With no episode column, files may be episodes, whatever their counts.
         inside = together if ("episode", "") in self.columns else together & ~changes(self.part)
         falls = inside & (step[1:] < step[:-1])

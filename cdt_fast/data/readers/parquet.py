@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.ledger import Places
-from cdt_fast.data.readers.tables import Table
+from cdt_fast.data.readers.row_metadata import SourceLocation
+from cdt_fast.data.readers.typed_tables import Table
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -23,8 +23,8 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             def batches(size: int, names: list[str]) -> Iterator[pa.RecordBatch]:
                 return file.iter_batches(size, columns=names, use_threads=False)
 
-            places, rows = Places(str(path), kind="column "), file.metadata.num_rows
-            yield from Table(places, file.schema_arrow, rows, batches, reading).chunks()
+            location, rows = SourceLocation(str(path), kind="column "), file.metadata.num_rows
+            yield from Table(location, file.schema_arrow, rows, batches, reading).chunks()
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{path}: the file is cut off or damaged ({error}). Download or save it again."

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement
-from cdt_fast.data.endings import decided
 from cdt_fast.data.levels import MOST_LEVELS
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import Episodes, no_ends
 from cdt_fast.data.readers.formula import Formula
-from cdt_fast.data.readers.mending import Signal, mend
+from cdt_fast.data.readers.imputation import Signal, impute
+from cdt_fast.data.readers.outliers import find_outliers
 from cdt_fast.data.readers.steps import column_name, discrete_actions
 from cdt_fast.data.readers.timeline import Timeline
-from cdt_fast.data.readers.values import wild_values
+from cdt_fast.data.termination import decided
 from cdt_fast.data.writer import MAX_MAGNITUDE, Statistics
 from cdt_fast.errors import InputError
 
@@ -35,20 +35,20 @@ class SourceReview:
         self._order: np.ndarray | None = None
 
     def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
-        reading, layout, terms = self._reading, self._reading.layout, self._reading.ledger.terms()
-        if "instant" in reading.ledger.names:
+        reading, layout, terms = self._reading, self._reading.layout, self._reading.meta.terms()
+        if "instant" in reading.meta.names:
             plan = Timeline(reading, [*arrays.values(), *terms.values()]).arrangement()
         else:
             plan = self._by_evidence()
         if layout.missing != "refuse":
-            plan = mend(self._source, plan, self._signals(arrays, terms), reading)
+            plan = impute(self._source, plan, self._signals(arrays, terms), reading)
         if reading.formula is not None:
             plan = plan._replace(order=plan.rows)
             arrays["rewards"][plan.rows] = self._rewards(reading.formula, terms, plan.rows)
         if layout.episode_steps:
             plan = plan.in_pieces(layout.episode_steps)
             reading.facts["ends_from"].append("--episode-steps")
-        self._order, ledger = plan.order, reading.ledger
+        self._order, meta = plan.order, reading.meta
         reading.facts["has_cuts"] = bool(
             layout.episode_steps or layout.time_column or layout.missing == "drop"
         )
@@ -57,20 +57,20 @@ class SourceReview:
             plan.causes, plan.ends, plan.spans, rewards, layout.true_ends
         )
         last, known = np.broadcast_arrays(plan.rows_of(plan.ends - 1), plan.next_rows)
-        finals = ledger.successors.after(last, known, arrays["observations"], ledger.part_starts)
+        finals = meta.successors.after(last, known, arrays["observations"], meta.part_starts)
         return plan._replace(causes=causes, final_observations=finals)
 
     def _by_evidence(self) -> Arrangement:
-        reading, ledger = self._reading, self._reading.ledger
-        episodes = Episodes(ledger, reading.layout)
+        reading, meta = self._reading, self._reading.meta
+        episodes = Episodes(meta, reading.layout)
         evidence = episodes.evidence()
-        is_told = evidence or {"end", "start", "episode"} & ledger.names.keys()
-        if not (is_told or reading.layout.episode_steps) and ledger.parts_are == "one file":
-            raise no_ends(self._source, [*ledger.names.values(), *reading.facts["unused_columns"]])
+        is_told = evidence or {"end", "start", "episode"} & meta.names.keys()
+        if not (is_told or reading.layout.episode_steps) and meta.parts_are == "one file":
+            raise no_ends(self._source, [*meta.names.values(), *reading.facts["unused_columns"]])
         plan = episodes.arrangement()
         reading.facts["ends_from"] = evidence
         reading.facts["ordered_by"] = [] if plan.order is None else episodes.rows.ordered_by
-        reading.facts["closing_rows"] = ledger.rows - int(plan.ends[-1])
+        reading.facts["closing_rows"] = meta.rows - int(plan.ends[-1])
         return plan
 
     def _signals(
@@ -89,7 +89,7 @@ class SourceReview:
     ) -> np.ndarray:
         rewards = formula.rewards({key: x[rows] for key, x in terms.items()})
         if (bad := ~(np.abs(rewards) <= MAX_MAGNITUDE)).any():
-            raise self._reading.ledger.fault(
+            raise self._reading.meta.fault(
                 int(rows[bad.argmax()]),
                 None,
                 f"--reward-formula gives {rewards[bad.argmax()]:g} here. A reward must be finite "
@@ -106,9 +106,9 @@ class SourceReview:
         if reading.layout.keep_extremes:
             return
         for name, array in arrays.items():
-            for wild in wild_values(name, array, statistics[name], starts):
+            for wild in find_outliers(name, array, statistics[name], starts):
                 others = f" It is the first of {wild.how_many:,} such." if wild.how_many > 1 else ""
-                raise reading.ledger.fault(
+                raise reading.meta.fault(
                     wild.row if self._order is None else int(self._order[wild.row]),
                     reading.value_names[before + wild.column],
                     f"{wild.value:.7g} is far from the other values, which lie from {wild.low:.4g} "

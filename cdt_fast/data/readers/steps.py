@@ -1,4 +1,4 @@
-"""What all readers share: from blocks of named columns to checked chunks, and the ledger."""
+"""What all readers share: from blocks of named columns to checked chunks, and the row metadata."""
 
 import contextlib
 import re
@@ -12,9 +12,9 @@ from cdt_fast.data.cache import check_room
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.columns import ACTIONS, OBSERVATIONS, Columns, short
 from cdt_fast.data.readers.episodes import no_ends
-from cdt_fast.data.readers.ledger import Ledger, Places, Role
 from cdt_fast.data.readers.names import plain
-from cdt_fast.data.readers.words import MEND
+from cdt_fast.data.readers.row_metadata import Role, RowMetadata, SourceLocation
+from cdt_fast.data.readers.text_values import IMPUTE
 from cdt_fast.data.store import Chunk
 from cdt_fast.data.writer import MAX_MAGNITUDE, check_size
 from cdt_fast.errors import InputError
@@ -49,7 +49,7 @@ def record_columns(
     told = columns.flags or columns.starts or columns.episode or columns.step or columns.workers
     if (
         not (told or columns.instant or reading.layout.episode_steps)
-        and reading.ledger.parts_are == "one file"
+        and reading.meta.parts_are == "one file"
     ):
         raise no_ends(where, names)
     vectors = {"observation": columns.observations, "action": columns.actions}
@@ -84,11 +84,11 @@ def record_columns(
 
 
 def assemble(
-    blocks: Iterable[Block], columns: Columns, reading: Reading, places: Places
+    blocks: Iterable[Block], columns: Columns, reading: Reading, location: SourceLocation
 ) -> Iterator[Chunk]:
     """One part of the source. A bad reading that is to be mended is NaN in its chunks."""
-    ledger, start, mends = reading.ledger, 0, reading.layout.missing != "refuse"
-    ledger.begin_part(places)
+    meta, start, imputes = reading.meta, 0, reading.layout.missing != "refuse"
+    meta.begin_part(location)
     for block in blocks:
         rows, closing = len(block[columns.reward]), None
         if not rows:
@@ -97,24 +97,24 @@ def assemble(
         values += [_filled(block[name]) for name in columns.terms]
         if not all(map(_is_sound, values)):
             # No action and no reward: if an episode ends there, it is only its last observation.
-            closing = np.isnan(values[1]).all(1) & (mends or not columns.instant)
+            closing = np.isnan(values[1]).all(1) & (imputes or not columns.instant)
             closing &= columns.formula is not None or np.nan_to_num(values[2][:, 0]) == 0
-            if not (mends or all(_is_sound(x[~closing]) for x in values)):
-                raise _first_bad_value(block, columns, places, start, closing)
+            if not (imputes or all(_is_sound(x[~closing]) for x in values)):
+                raise _first_bad_value(block, columns, location, start, closing)
             values = [np.where(_is_sound_at(x), x, np.nan) for x in values]
-            ledger.write("closing", columns.actions[0], closing)
+            meta.write("closing", columns.actions[0], closing)
         observations, actions, rewards = values[:3]
         if columns.formula is not None:
             for key, term in zip(columns.formula.columns, values[2:], strict=True):
-                ledger.write("term", key, term.astype(np.float64), key)
+                meta.write("term", key, term.astype(np.float64), key)
             rewards = np.zeros((rows, 1), np.float32)
         elif reading.layout.cost_column is not None:
             rewards = -rewards if rewards.dtype.kind == "f" else 0 - rewards.astype(np.float64)
         reading.rounding.add([observations, actions, rewards])
-        _note_evidence(block, columns, ledger, places, start, closing)
+        _note_evidence(block, columns, meta, location, start, closing)
         if columns.instant:
-            _note_times(block, columns.instant, reading, places, start)
-        ledger.rows += rows
+            _note_times(block, columns.instant, reading, location, start)
+        meta.rows += rows
         start += rows
         yield Chunk(observations, actions, rewards[:, 0])
 
@@ -149,7 +149,7 @@ def _is_sound(values: np.ndarray) -> bool:
 
 
 def _first_bad_value(
-    block: Block, columns: Columns, places: Places, start: int, closing: np.ndarray
+    block: Block, columns: Columns, location: SourceLocation, start: int, closing: np.ndarray
 ) -> InputError:
     faults = []
     for name in columns.values:
@@ -161,16 +161,17 @@ def _first_bad_value(
             )
     row, place, value = min(faults, key=lambda fault: fault[0])
     if value is np.ma.masked:
-        return places.fault(start + row, place, f"{MISSING} {MEND}")
+        return location.fault(start + row, place, f"{MISSING} {IMPUTE}")
     cause = f"is beyond ±{MAX_MAGNITUDE:g}" if np.isfinite(value) else "is not a finite number"
-    return places.fault(start + row, place, f"{value} {cause}. Fix or remove that episode. {MEND}")
+    advice = f"Fix or remove that episode. {IMPUTE}"
+    return location.fault(start + row, place, f"{value} {cause}. {advice}")
 
 
 def _note_evidence(
     block: Block,
     columns: Columns,
-    ledger: Ledger,
-    places: Places,
+    meta: RowMetadata,
+    location: SourceLocation,
     start: int,
     closing: np.ndarray | None,
 ) -> None:
@@ -178,7 +179,7 @@ def _note_evidence(
         if rows.any():
             value = block[name][row := int(rows.argmax()), 0]
             cause = MISSING if value is np.ma.masked else cause.format(value)
-            raise places.fault(start + row, name, cause)
+            raise location.fault(start + row, name, cause)
 
     role: Role
     for name in (*columns.flags, *columns.starts):
@@ -186,10 +187,10 @@ def _note_evidence(
         values = values if closing is None else np.where(closing & (values != values), 0, values)
         advice = "If it is not a flag, name those that are with --end-flags."
         refuse((values != 0) & (values != 1), name, f"{{}} is neither 0 nor 1. {advice}")
-        ledger.write("end" if name in columns.flags else "start", name, values == 1)
+        meta.write("end" if name in columns.flags else "start", name, values == 1)
     for name in columns.outcomes:
         if (values := _filled(block[name])[:, 0]).dtype.kind in "fiub":
-            ledger.write("outcome", name, values == 1)
+            meta.write("outcome", name, values == 1)
 
     codes: dict[Role, np.ndarray] = {}
     for name in columns.labels:
@@ -197,11 +198,11 @@ def _note_evidence(
         labels, blank = _codes(block[name][:, 0])
         is_measured = re.search(r"^\D{0,4}\d+[.,]\d*[1-9]\d*'?$", str(block[name][0, 0]))
         if columns.is_hint(name) and (blank.any() or is_measured):
-            ledger.unreadable.add(role)
+            meta.unreadable.add(role)
         else:
             refuse(blank, name, "it has no value.")
         codes[role] = codes[role] * 1_000_003 + labels if role in codes else labels
-        ledger.write(role, name, codes[role])
+        meta.write(role, name, codes[role])
 
     for role, names in (("step", columns.step), ("time", columns.time)):
         ticks = _filled(block[names[0]])[:, 0] if names else np.full(1, np.nan)
@@ -210,13 +211,13 @@ def _note_evidence(
         if names and not columns.is_hint(names[0]):
             refuse(~np.isfinite(ticks), names[0], "{} is not a step or a time.")
         if (is_known := np.isfinite(ticks)).any():
-            ledger.write(role, names[0], np.where(is_known, ticks.astype(np.float64), np.nan))
+            meta.write(role, names[0], np.where(is_known, ticks.astype(np.float64), np.nan))
         else:
-            ledger.unreadable.add(role)
+            meta.unreadable.add(role)
 
 
 def _note_times(
-    block: Block, names: list[str], reading: Reading, places: Places, start: int
+    block: Block, names: list[str], reading: Reading, location: SourceLocation, start: int
 ) -> None:
     from cdt_fast.data.readers.cells import text_of  # both need Arrow, which is slow to import
     from cdt_fast.data.readers.times import DATE_ORDERS, times_of
@@ -227,11 +228,11 @@ def _note_times(
         parts.append(times := times_of(cells, layout.decimal_comma))
         orders = [DATE_ORDERS.index(layout.date_order)] if layout.date_order else slice(None)
         bad = np.isnan(times.seconds[:, orders]).all(1)
-        if bad.any() and (layout.missing == "refuse" or (bad.all() and not reading.ledger.rows)):
+        if bad.any() and (layout.missing == "refuse" or (bad.all() and not reading.meta.rows)):
             cell = cells[row := int(bad.argmax())]
             order = f" in the order {layout.date_order}" if layout.date_order else ""
             text = str(cell[0]) if isinstance(cell, np.ndarray) else text_of(cell)
-            raise places.fault(
+            raise location.fault(
                 start + row,
                 name,
                 f"{text[:40]!r} is not a time{order}. "
@@ -242,11 +243,11 @@ def _note_times(
     if np.isfinite(seconds).any():
         if len(kinds) > 1 and kinds != ["dates", "times of day"]:
             raise InputError(
-                f"{places.where}: --time-column takes one column, or a date and a time of day."
+                f"{location.where}: --time-column takes one column, or a date and a time of day."
             )
-        reading.record(f"{places.where}, {places.row(start)}", "times", kinds[0])
+        reading.record(f"{location.where}, {location.row(start)}", "times", kinds[0])
     for order, column in zip(DATE_ORDERS, np.transpose(seconds), strict=True):
-        reading.ledger.write("instant", " and ".join(names), column, order)
+        reading.meta.write("instant", " and ".join(names), column, order)
 
 
 def _codes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement, ranges
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.readers import Reading
+from cdt_fast.data.readers.end_flags import stated_causes
 from cdt_fast.data.readers.episodes import ONE_STEP
 from cdt_fast.data.readers.order import changes, flags_of
-from cdt_fast.data.readers.outcomes import stated_causes
+from cdt_fast.data.termination import Cause
 
 GAP = 1.5  # periods: nearer to two than to one
 HOUR, DAY = 3_600, 86_400
@@ -23,17 +23,17 @@ PARALLEL = "If rows of several units alternate, name their column with --worker-
 class Timeline:
     def __init__(self, reading: Reading, values: Sequence[np.ndarray]) -> None:
         """`values` have all the numbers of each row, in the source's order."""
-        self.ledger, self.layout, self.facts = reading.ledger, reading.layout, reading.facts
-        self.columns, self.name = self.ledger.columns(), self.ledger.names["instant"]
+        self.meta, self.layout, self.facts = reading.meta, reading.layout, reading.facts
+        self.columns, self.name = self.meta.columns(), self.meta.names["instant"]
         self.kind, self.group = self.facts.get("times"), self._groups()
         self.time = self._chosen_reading()
         self.rows = self._sorted(self.time)
-        self._leave_out("untimed_rows", np.zeros(0, int), self.ledger.rows - len(self.rows))
+        self._leave_out("untimed_rows", np.zeros(0, int), self.meta.rows - len(self.rows))
         self._drop_copies(values)
         self._undo_clock_changes()
         self._settle_ties()
         if not len(self.rows):
-            raise self.ledger.fault(0, self.name, "no row has a time of its own, so none is left.")
+            raise self.meta.fault(0, self.name, "no row has a time of its own, so none is left.")
 
     def arrangement(self) -> Arrangement:
         rows, (gaps, period) = self.rows, self._gaps(self.rows, self.time)
@@ -47,9 +47,9 @@ class Timeline:
         lengths, at_gap = ends - starts, np.append(gaps, False)[ends - 1]
 
         is_open = at_gap.copy()
-        is_open[self.time[last].argmax()] |= self.ledger.parts_are != "episodes"
-        is_open |= ("episode", "") not in self.columns and self.ledger.parts_are != "episodes"
-        causes = stated_causes(self.columns, self.ledger, [last], is_open)
+        is_open[self.time[last].argmax()] |= self.meta.parts_are != "episodes"
+        is_open |= ("episode", "") not in self.columns and self.meta.parts_are != "episodes"
+        causes = stated_causes(self.columns, self.meta, [last], is_open)
         # What follows a gap is short for that reason, and shows no fall.
         causes[np.roll(at_gap, 1) & (causes <= Cause.DONE)] = Cause.CUT
 
@@ -57,7 +57,7 @@ class Timeline:
         order = rows[ranges(starts[turn], lengths[turn])]
         is_moved = (np.diff(order) < 0).any()
         labels = [
-            self.ledger.names[role]
+            self.meta.names[role]
             for role in ("episode", "worker")
             if (role, "") in self.columns and changes(self.columns[role, ""]).any()
         ]
@@ -65,7 +65,7 @@ class Timeline:
         self.facts["ends_from"] = [name for name, x in marks.items() if x.any()] + labels
         self.facts["time_step"], self.facts["time_gaps"] = period, int(gaps.sum())
         return Arrangement(
-            order if is_moved or len(order) < self.ledger.rows else None,
+            order if is_moved or len(order) < self.meta.rows else None,
             np.cumsum(lengths[turn]),
             causes[turn],
             lengths[turn],
@@ -73,11 +73,11 @@ class Timeline:
 
     def _groups(self) -> np.ndarray:
         """A number for each run that has a clock of its own."""
-        ledger = self.ledger
+        meta = self.meta
         keys = [x for (role, _), x in self.columns.items() if role in ("worker", "episode")]
-        if ledger.parts_are == "episodes":
-            keys.append(np.searchsorted(ledger.part_starts, np.arange(ledger.rows), "right"))
-        group = np.zeros(ledger.rows, np.int64)
+        if meta.parts_are == "episodes":
+            keys.append(np.searchsorted(meta.part_starts, np.arange(meta.rows), "right"))
+        group = np.zeros(meta.rows, np.int64)
         for key in keys:
             labels, numbers = np.unique(key, return_inverse=True)
             group = group * len(labels) + numbers
@@ -111,7 +111,7 @@ class Timeline:
         most = max(x.sum() for name, x in known.items() if name != "ymd" or len(known) == 1)
         most = most or known.get("ymd", np.zeros(0)).sum()
         if not most:
-            raise self.ledger.fault(0, self.name, "no row of this column has a time.")
+            raise self.meta.fault(0, self.name, "no row of this column has a time.")
         options: dict[str, np.ndarray] = {}
         for name, time in found.items():
             is_new = not any(np.array_equal(time, x, equal_nan=True) for x in options.values())
@@ -119,7 +119,7 @@ class Timeline:
                 options[name] = time
         name = next(iter(options)) if len(options) == 1 else self._smoothest(options)
         if (others := np.any(list(known.values()), 0) & ~known[name]).any():
-            raise self.ledger.fault(
+            raise self.meta.fault(
                 int(others.argmax()),
                 self.name,
                 f"other dates are in the order {name}, and this one cannot be. A spreadsheet may "
@@ -138,7 +138,7 @@ class Timeline:
         time[rows] = np.unwrap(time[rows], period=DAY)
         steps = self._steps(rows, time)
         if (against := min(steps < 0, steps > 0, key=np.sum)).any():
-            raise self.ledger.fault(
+            raise self.meta.fault(
                 rows[against.argmax() + 1],
                 self.name,
                 "this time of day is out of order, and nothing tells its date. Name the date's "
@@ -154,7 +154,7 @@ class Timeline:
         for name in others:
             is_alike = all(np.array_equal(x[name], x[best]) for x in (orders, gaps))
             if gaps[name].sum() == gaps[best].sum() and not is_alike and name != "ymd":
-                raise self.ledger.fault(
+                raise self.meta.fault(
                     int(np.argmax(np.abs(options[name] - options[best]) > 0)),
                     self.name,
                     "this date, like all the others, may have its day or its month first. Add "
@@ -217,9 +217,9 @@ class Timeline:
         if not len(places):
             return
         first, second = self.rows[places[:2]]
-        cause = f"{self.ledger.place(first)} has the same time, and other values."
+        cause = f"{self.meta.place(first)} has the same time, and other values."
         if is_later.sum() > max(len(self.rows) / 20, 2):
-            raise self.ledger.fault(
+            raise self.meta.fault(
                 second,
                 self.name,
                 f"{cause} {is_later.sum():,} rows repeat a time. {PARALLEL} If the times lack "
@@ -228,14 +228,14 @@ class Timeline:
             )
         if self.layout.missing == "refuse":
             advice = "Remove one; or --missing hold keeps the first, and --missing drop neither."
-            raise self.ledger.fault(second, self.name, f"{cause} {advice}")
+            raise self.meta.fault(second, self.name, f"{cause} {advice}")
         is_held = self.layout.missing == "hold"
         self._leave_out("clashing_rows", places[is_later] if is_held else places)
 
     def _check_gaps(self, gaps: np.ndarray, period: float) -> None:
         if self.layout.max_gap is None and gaps.sum() > max(len(gaps) / 10, 5):
             unit = "" if self.kind == "numbers" else " s"
-            raise self.ledger.fault(
+            raise self.meta.fault(
                 self.rows[gaps.argmax() + 1],
                 self.name,
                 f"rows are mostly {period:.4g}{unit} apart, but this and {gaps.sum() - 1:,} others "
@@ -250,7 +250,7 @@ class Timeline:
                 cause = (
                     f"this flag stays up. If it ends no episode, add --end-flags none. {ONE_STEP}"
                 )
-                raise self.ledger.fault(self.rows[stays.argmax() + 1], name, cause)
+                raise self.meta.fault(self.rows[stays.argmax() + 1], name, cause)
 
 
 def _doubled_hours(clock: np.ndarray, group: np.ndarray, period: float) -> np.ndarray:

@@ -52,7 +52,7 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
         )
     reading.facts["unused_sheets"] = [name for name in everything if name not in tables]
     if len(tables) > 1:
-        reading.ledger.parts_are = "files"
+        reading.meta.parts_are = "files"
     for table in tables.values():
         yield from table.chunks()
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from cdt_fast import load_dataset
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk, open_store
+from cdt_fast.data.termination import Cause
 from cdt_fast.data.writer import write_store
 from tests.data.formats import VALUES, WRITERS, split, write_d3rlpy_2, write_minari
 from tests.data.logs import EPISODE, LAST, NEVER, ROW, STEP, save

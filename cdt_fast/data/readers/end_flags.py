@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.readers.columns import FLAGS
-from cdt_fast.data.readers.ledger import Ledger
 from cdt_fast.data.readers.names import plain
+from cdt_fast.data.readers.row_metadata import RowMetadata
+from cdt_fast.data.termination import Cause
 
 TERMINAL = re.compile(r"(?!episode_).*termin.*")  # d3rlpy's episode_terminals marks any end
 TIMEOUT = re.compile(r".*(time_?out|truncat).*")
@@ -17,14 +17,14 @@ TIMEOUT = re.compile(r".*(time_?out|truncat).*")
 
 def stated_causes(
     columns: Mapping[Any, np.ndarray],
-    ledger: Ledger,
+    meta: RowMetadata,
     last_rows: Sequence[np.ndarray],
     is_open: np.ndarray,
 ) -> np.ndarray:
     """Each episode's flag is on one of its `last_rows`. At `is_open` ones the log just stops."""
     kinds: dict[str, np.ndarray] = {}
     for (role, name), marks in columns.items():
-        if role not in ("end", "outcome") or name == ledger.lists_every_end:
+        if role not in ("end", "outcome") or name == meta.lists_every_end:
             continue
         text, is_up = plain(name), np.any([marks[rows] for rows in last_rows], 0)
         kind = "terminal" if text in FLAGS and TERMINAL.fullmatch(text) else "done"

@@ -18,9 +18,9 @@ from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_rows
 from cdt_fast.data.readers.cells import LISTS, block_of, head_of, is_text
 from cdt_fast.data.readers.columns import Columns, choose_columns
-from cdt_fast.data.readers.ledger import Places
+from cdt_fast.data.readers.row_metadata import SourceLocation
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
-from cdt_fast.data.readers.words import MOST_UNIT_ROWS, unit_rows
+from cdt_fast.data.readers.text_values import MOST_UNIT_ROWS, unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -30,9 +30,14 @@ Batches = Callable[[int, list[str]], Iterable[pa.RecordBatch]]  # of at most a s
 
 class Table:
     def __init__(
-        self, places: Places, schema: pa.Schema, rows: int, read: Batches, reading: Reading
+        self,
+        location: SourceLocation,
+        schema: pa.Schema,
+        rows: int,
+        read: Batches,
+        reading: Reading,
     ) -> None:
-        self.where, self.places, self.rows = places.where, places, rows
+        self.where, self.location, self.rows = location.where, location, rows
         self.read, self.reading = read, reading
         found = [leaf for field in schema for leaf in _leaves(field)]
         self.names = ["/".join(route) for route, _ in found]
@@ -93,16 +98,16 @@ class Table:
             for batch in self.batches(size, columns.used):
                 rows = range(max(done, units), done + len(batch[columns.reward]))
                 flat = {
-                    x: _flat(cells[rows.start - done :], widths[x], self.places, x, rows.start)
+                    x: _flat(cells[rows.start - done :], widths[x], self.location, x, rows.start)
                     for x, cells in batch.items()
                 }
                 if rows:
-                    yield block_of(flat, columns, self.places, rows, reading.layout)
+                    yield block_of(flat, columns, self.location, rows, reading.layout)
                 reading.progress(done := rows.stop, steps)
             if done != steps:
                 raise pa.ArrowInvalid(f"{done:,} of its {steps:,} rows are there")
 
-        yield from assemble(blocks(), columns, reading, self.places.after(units))
+        yield from assemble(blocks(), columns, reading, self.location.after(units))
 
     def _check_kinds(self, columns: Columns) -> None:
         for name in columns.numbers:
@@ -148,7 +153,7 @@ def _width(cells: pa.Array) -> int:
     return len(cells.flatten()) or 1 if isinstance(cells.type, LISTS) else 1
 
 
-def _flat(cells: pa.Array, width: int, places: Places, name: str, start: int) -> pa.Array:
+def _flat(cells: pa.Array, width: int, location: SourceLocation, name: str, start: int) -> pa.Array:
     """`width` cells for each row, which are null where the list is."""
     if not isinstance(cells.type, LISTS):
         return cells
@@ -156,7 +161,7 @@ def _flat(cells: pa.Array, width: int, places: Places, name: str, start: int) ->
     if (odd := (lengths != width) & (lengths != 0)).any():
         row = int(odd.argmax())
         cause = f"it has {lengths[row]} number(s), and the first row {width}."
-        raise places.fault(start + row, name, cause)
+        raise location.fault(start + row, name, cause)
     if lengths.all():
         return cells.flatten()
     present = np.repeat(lengths > 0, width)

@@ -15,7 +15,7 @@ STATUS = (
     r"bad|err|fail|fault|invalid|time.?out|no.?(data|value|good|sample|result)|shutdown"
     r"|intf|missing|unknown|uncertain|offline|not |^#|^(nan|nat|na|<na>|n/a|null|none|-?inf)$"
 )
-MEND = "To mend such readings, add --missing hold or --missing drop."
+IMPUTE = "To mend such readings, add --missing hold or --missing drop."
 MOST_UNIT_ROWS = 3
 _DATUM = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|.*\d[-/.:]\w+[-/.:]\d.*|.*\d:\d\d.*")
 

@@ -62,7 +62,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Chunk]:
             yield from _read_minari(data, reading)
         else:
             tables, others = _folder(path)
-            reading.ledger.parts_are = "files"
+            reading.meta.parts_are = "files"
             reading.facts["unused_files"] = [str(file.relative_to(path)) for file in others[:1_000]]
             for table in tables:
                 yield from _reader(table, sum(TABLES, ())).read(table, reading)

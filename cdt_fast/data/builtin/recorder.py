@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cdt_fast.data.builtin.behaviour import Behaviour
-from cdt_fast.data.endings import Cause
 from cdt_fast.data.store import Chunk
+from cdt_fast.data.termination import Cause
 from cdt_fast.envs.simulators import open_simulator, simulator_name
 from cdt_fast.envs.tasks import Task
 from cdt_fast.reporter import SILENT, Reporter

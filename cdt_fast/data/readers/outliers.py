@@ -51,7 +51,7 @@ class Rounding:
         return next(((int(i), float(level[i]), float(moves[i])) for i in columns), None)
 
 
-class Wild(NamedTuple):
+class Outlier(NamedTuple):
     row: int
     column: int
     value: float
@@ -60,9 +60,9 @@ class Wild(NamedTuple):
     high: float
 
 
-def wild_values(
+def find_outliers(
     name: str, array: np.ndarray, figures: Mapping[str, list[float]], starts: np.ndarray
-) -> Iterator[Wild]:
+) -> Iterator[Outlier]:
     """For each column of a store's array that has any. `figures` are the array's statistics."""
     table = array.reshape(len(array), -1)
     sample = np.array(table[:: max(len(table) // 4_096, 1)])
@@ -82,7 +82,7 @@ def wild_values(
             rows = _strays(name, np.abs(values - centre), starts)
         if len(rows):
             rest, row = np.delete(values, rows), int(rows.min())
-            yield Wild(row, column, float(values[row]), len(rows), rest.min(), rest.max())
+            yield Outlier(row, column, float(values[row]), len(rows), rest.min(), rest.max())
 
 
 def coded_rows(name: str, values: np.ndarray, starts: np.ndarray) -> np.ndarray:

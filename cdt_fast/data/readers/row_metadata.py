@@ -19,14 +19,14 @@ Role = Literal[
 ]
 
 
-class Places(NamedTuple):
+class SourceLocation(NamedTuple):
     """How errors name a spot in the source."""
 
     where: str
     row: Callable[[int], str] = "row {} (from 0)".format
     kind: str = ""  # what goes before a column's name
 
-    def after(self, rows: int) -> "Places":
+    def after(self, rows: int) -> "SourceLocation":
         """For what is left once the first `rows` are passed over."""
         return self._replace(row=lambda row: self.row(row + rows))
 
@@ -35,7 +35,7 @@ class Places(NamedTuple):
         return InputError(f"{self.where}, {self.row(row)}{named}: {cause}")
 
 
-class Ledger:
+class RowMetadata:
     """A source is a series of parts: files, or episodes. The rows' evidence waits on disk."""
 
     def __init__(self) -> None:
@@ -46,13 +46,13 @@ class Ledger:
         self.lists_every_end: str | None = None  # the flag that was made from offsets
         self.unreadable: set[Role] = set()
         self.successors = Successors()
-        self._places: list[Places] = []
+        self._locations: list[SourceLocation] = []
         self._spools: dict[tuple[Role, str], tuple[IO[bytes], np.dtype]] = {}
         self._files = contextlib.ExitStack()
 
-    def begin_part(self, places: Places) -> None:
+    def begin_part(self, location: SourceLocation) -> None:
         self.part_starts.append(self.rows)
-        self._places.append(places)
+        self._locations.append(location)
 
     def write(self, role: Role, name: str, values: np.ndarray, part: str = "") -> None:
         """For the rows from `rows` on. Rows that a column never gets hold 0."""
@@ -87,14 +87,14 @@ class Ledger:
         if self.successors.file:
             self.successors.file.close()
 
-    def _located(self, row: int) -> tuple[Places, int]:
+    def _located(self, row: int) -> tuple[SourceLocation, int]:
         part = bisect.bisect_right(self.part_starts, row) - 1
-        return self._places[part], row - self.part_starts[part]
+        return self._locations[part], row - self.part_starts[part]
 
     def place(self, row: int) -> str:
-        places, row = self._located(row)
-        return f"{places.where}, " * (len(self._places) > 1) + places.row(row)
+        location, row = self._located(row)
+        return f"{location.where}, " * (len(self._locations) > 1) + location.row(row)
 
     def fault(self, row: int, column: str | None, cause: str) -> InputError:
-        places, row = self._located(row)
-        return places.fault(row, column, cause)
+        location, row = self._located(row)
+        return location.fault(row, column, cause)

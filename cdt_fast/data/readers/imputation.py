@@ -1,4 +1,4 @@
-"""What --missing does about bad readings, once the rows are in order."""
+"""Imputation: what --missing does about bad readings, once the rows are in order."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement
 from cdt_fast.data.readers import Reading
-from cdt_fast.data.readers.values import coded_rows
+from cdt_fast.data.readers.outliers import coded_rows
 from cdt_fast.errors import InputError
 
 
@@ -17,7 +17,7 @@ class Signal(NamedTuple):
     values: np.ndarray  # [rows], in the source's order; NaN where bad. Holding writes to it
 
 
-def mend(
+def impute(
     source: str, plan: Arrangement, signals: Iterable[Signal], reading: Reading
 ) -> Arrangement:
     """A value is held only within an episode. A row with nothing to hold is dropped."""
@@ -26,7 +26,7 @@ def mend(
     for name, role, column in signals:
         values = column[rows]
         if np.isnan(values).all():
-            raise reading.ledger.fault(int(rows[0]), name, "no row of this column has a number.")
+            raise reading.meta.fault(int(rows[0]), name, "no row of this column has a number.")
         if not reading.layout.keep_extremes:
             values[coded_rows(role, values, starts)] = np.nan
         bad = np.flatnonzero(np.isnan(values))
