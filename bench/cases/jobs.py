@@ -18,7 +18,7 @@ from cdt_fast.engine.selfcheck import self_check
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
-from cdt_fast.study.sweep.run import sweep
+from cdt_fast.study.sweep.runner import sweep
 
 ROOT = Path(__file__).parents[2]
 SCORES = ("return_mean", "return_std", "data_return_mean", "steps_per_second", "simulator")

@@ -102,7 +102,7 @@ def _played(options: Options, policy: "Policy") -> dict[str, Any]:
     from cdt_fast.evaluation.rollout import describe_scores, evaluate
     from cdt_fast.evaluation.video import record_video
     from cdt_fast.runs.plots import plot_targets
-    from cdt_fast.training.matching import task_of_policy
+    from cdt_fast.training.task_choice import task_of_policy
 
     episodes, seed = options.episodes, options.seed
     task = task_of_policy(options.run, policy.contents, options.env)

@@ -10,9 +10,9 @@ from cdt_fast.cli.console import ConsoleReporter
 from cdt_fast.cli.flags import given_flags
 from cdt_fast.config import TrainConfig, flag
 from cdt_fast.errors import InputError
-from cdt_fast.study.sweep.file import read_sweep
+from cdt_fast.study.sweep.config_file import read_sweep
 from cdt_fast.study.sweep.grid import Grid
-from cdt_fast.study.sweep.settings import AXES, FIELDS
+from cdt_fast.study.sweep.run_settings import AXES, FIELDS
 from cdt_fast.study.sweep.vary import parse_axes
 
 

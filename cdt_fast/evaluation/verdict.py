@@ -1,4 +1,4 @@
-"""Would a policy earn more than a log did? The log alone answers, or says why it cannot."""
+"""Off-policy evaluation: would a policy earn more than a log did, and can the log tell?"""
 
 import copy
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from cdt_fast.data.stretches import cut, even_cuts
 from cdt_fast.engine import memory
 from cdt_fast.envs.fields import column_names, listing
 from cdt_fast.errors import InputError
-from cdt_fast.evaluation import replay
-from cdt_fast.evaluation.plant import Plant, Sample
+from cdt_fast.evaluation import off_policy
+from cdt_fast.evaluation.dynamics import DynamicsModel, Sample
 
 FEWEST_STEPS, FEWEST_EPISODES, MOST_INPUTS = 1_000, 3, 100
 LEAST_FREEDOM, LEAST_REWARD_EXPLAINED, LEAST_ENDS_EXPLAINED = 1e-3, 0.3, 0.5
@@ -45,7 +45,7 @@ def verdict(
     `check` is called before each step, and may raise to stop.
     """
     policy = copy.copy(policy)
-    policy.reset(target_return)  # every play begins from here
+    policy.reset(target_return)  # every rollout begins from here
     facts = {
         "verdict": "none",
         "estimated_reward_mean": None,
@@ -86,36 +86,38 @@ def describe_verdict(facts: dict[str, Any]) -> str:
 def _estimate(
     policy: Policy, log: Dataset, sample: Sample, held_out: bool, check: Callable[[], None]
 ) -> dict[str, Any]:
-    plant, plays = Plant(log, sample), replay.plays_of(log, sample)
-    _check_model(log, plant)
+    model, rollouts = DynamicsModel(log, sample), off_policy.rollouts_of(log, sample)
+    _check_model(log, model)
     try:
-        needed = memory.acting_bytes(policy.contents.size, 2 * len(plays.steps), policy.runtime)
+        needed = memory.acting_bytes(policy.contents.size, 2 * len(rollouts.steps), policy.runtime)
         memory.check_fits(needed, policy.runtime.device, "")
-        played = replay.replay(policy, plant, plays, check)
+        rolled = off_policy.roll_out(policy, model, rollouts, check)
     except InputError as error:
         raise _UnsupportedError(f"The policy cannot be played on this log: {error}") from error
 
     mean = _logged_mean(log)
-    gain, reach, luck = _gain(played, plays, mean, len(log.rewards))
-    low, high = _interval(mean + gain, reach, None if sample.ends.any() else plant.best_reward)
+    gain, reach, luck = _gain(rolled, rollouts, mean, len(log.rewards))
+    low, high = _interval(
+        mean + gain, reach, None if sample.terminated.any() else model.best_reward
+    )
     word = "better" if low > mean else "worse" if high < mean else "unclear"
     steps = f"{len(sample.rows):,} {'held-out' if held_out else 'logged'} steps"
     said = [
-        f"That is from {len(plays.steps):,} plays of up to {plays.steps.max():,} steps, in a model "
-        f"of the plant that is fitted to {steps}."
+        f"That is from {len(rollouts.steps):,} plays of up to {rollouts.steps.max():,} steps, "
+        f"in a model of the plant that is fitted to {steps}."
     ]
     if word != "unclear" and np.hypot((low if gain > 0 else high) - mean - gain, luck) > abs(gain):
         word = "unclear"
         said.append("The log's own mean varies too much from play to play to tell.")
-    if played.strange_share > MOST_STRANGE:
+    if rolled.strange_share > MOST_STRANGE:
         strange = (
-            f"On {played.strange_share:.0%} of its steps, the policy acts or takes the plant far "
+            f"On {rolled.strange_share:.0%} of its steps, the policy acts or takes the plant far "
             "from all that the log shows"
         )
         if word != "worse":  # a warning may rest on less than a blessing does
             raise _UnsupportedError(f"{strange}, so the log cannot say what would follow.")
         said.append(f"{strange}, so it may do much worse than that.")
-    if sample.ends.any():
+    if sample.terminated.any():
         said.append("Episodes can end early, so a return is divided by the log's mean length.")
     elif count := log.terminated_early.sum():
         said.append(f"It does not foresee true ends, of which the log has {count:,}.")
@@ -130,8 +132,8 @@ def _estimate(
 def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
     if split is not None and not split.held_out:
         raise _UnsupportedError(f"Nothing was held out of training. {_ON_ALL}")
-    sample, held_out = replay.sample_of(log, split or log), split is not None
-    steps, episodes, is_long = len(sample.rows), len(sample.starts) - 1, replay.is_long(log)
+    sample, held_out = off_policy.sample_of(log, split or log), split is not None
+    steps, episodes, is_long = len(sample.rows), len(sample.starts) - 1, off_policy.is_long(log)
     if steps < FEWEST_STEPS or (episodes < FEWEST_EPISODES and not is_long):
         found = f"{steps:,} step(s)" + ("" if is_long else f" in {episodes:,} episode(s)")
         needed = f"{FEWEST_STEPS:,}" + ("" if is_long else f" in {FEWEST_EPISODES}")
@@ -145,45 +147,46 @@ def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
         raise _UnsupportedError(
             f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
         )
-    if sample.ends.any():
+    if sample.terminated.any():
         return sample
     if not is_long and log.terminated_early.mean() > MOST_ENDS_IGNORED:
         raise _UnsupportedError(
-            f"Episodes end early, and it takes {replay.FEWEST_ENDS} such ends to learn why. {_CUTS}"
+            f"Episodes end early, and it takes {off_policy.FEWEST_ENDS} such ends to learn why. "
+            + _CUTS
         )
     if not np.ptp(log.rewards[sample.rows]):
         raise _UnsupportedError("The rewards are all equal, so they show no effect of any action.")
     return sample
 
 
-def _check_model(log: Dataset, plant: Plant) -> None:
+def _check_model(log: Dataset, model: DynamicsModel) -> None:
     actions, readings = (
         np.array(column_names(log.fields(role), getattr(log, f"{role}s").shape[1], role), object)
         for role in ("action", "observation")
     )
-    dictated, fixed = plant.action_freedom < LEAST_FREEDOM, np.isnan(plant.action_freedom)
+    dictated, fixed = model.action_freedom < LEAST_FREEDOM, np.isnan(model.action_freedom)
     if dictated.any() or fixed.all():
         raise _UnsupportedError(
             f"For given readings, the log always has the same "
             f"{listing(actions[dictated | fixed].tolist())}, so the effect of acting otherwise "
             "cannot be known. Log some steps with a little noise on the actions."
         )
-    if plant.ends_explained < LEAST_ENDS_EXPLAINED:
+    if model.ends_explained < LEAST_ENDS_EXPLAINED:
         raise _UnsupportedError(f"The plant's model cannot foresee when an episode ends. {_CUTS}")
-    if plant.reward_explained < LEAST_REWARD_EXPLAINED:
+    if model.reward_explained < LEAST_REWARD_EXPLAINED:
         raise _UnsupportedError(
-            f"The readings and actions explain only {max(plant.reward_explained, 0):.0%} of the "
+            f"The readings and actions explain only {max(model.reward_explained, 0):.0%} of the "
             "rewards' variance. The rest is chance, or hangs on something that the log lacks."
         )
-    if plant.misfit.sum() > MOST_MISFIT:
+    if model.misfit.sum() > MOST_MISFIT:
         raise _UnsupportedError(
             f"The plant is too intricate for the model, which keeps mistaking how "
-            f"{readings[plant.misfit.argmax()]} moves."
+            f"{readings[model.misfit.argmax()]} moves."
         )
 
 
 def _gain(
-    played: replay.Replay, plays: replay.Plays, logged_mean: float, all_steps: int
+    rolled: off_policy.Returns, rollouts: off_policy.Rollouts, logged_mean: float, all_steps: int
 ) -> tuple[float, float, float]:
     """What the policy earns beyond the log for a step, and two half-widths of 95% intervals.
 
@@ -191,18 +194,22 @@ def _gain(
     """
     from scipy.special import stdtrit  # Student's t; scipy.stats is far slower to import
 
-    count, steps, returns = plays.apart, plays.logged_steps, (played.returns, played.logged_returns)
+    count, steps, returns = (
+        rollouts.apart,
+        rollouts.logged_steps,
+        (rolled.returns, rolled.logged_returns),
+    )
     gains, luck = ((x - logged_mean * steps) / steps.mean() for x in returns)
     # Where the log fared worse than it usually does, the policy probably did too.
     slope = 0.0
-    if fits_slope := count >= replay.FEWEST_APART and luck.var() > 0:
+    if fits_slope := count >= off_policy.FEWEST_APART and luck.var() > 0:
         slope = np.clip(np.cov(gains, luck)[0, 1] / luck.var(ddof=1), 0, 1)
     gains, freedom = gains - slope * luck, count - 1 - fits_slope
     of_log = luck.var() / (count - 1) * count * steps.mean() / all_steps
-    of_plays = gains.var() / freedom + slope**2 * of_log
-    of_model = np.square(played.doubts).mean()
-    t, t_of_model = stdtrit([freedom, len(played.doubts)], 0.975)
-    squares = t**2 * of_plays + t_of_model**2 * of_model
+    of_rollouts = gains.var() / freedom + slope**2 * of_log
+    of_model = np.square(rolled.doubts).mean()
+    t, t_of_model = stdtrit([freedom, len(rolled.doubts)], 0.975)
+    squares = t**2 * of_rollouts + t_of_model**2 * of_model
     reach = squares**0.5 + 1e-6 * abs(logged_mean)  # float32 rounds
     added = t * (max(1 - 2 * slope, 0) * of_log) ** 0.5
     return float(gains.mean()), float(reach), float(added)
@@ -222,8 +229,8 @@ def _logged_mean(log: Dataset) -> float:
 
 def _best_mean(log: Dataset) -> float:
     """Of the best episodes, or stretches of long ones, in the estimate's units."""
-    by_return = not replay.is_long(log) and log.terminated_early.any()
-    if replay.is_long(log):
+    by_return = not off_policy.is_long(log) and log.terminated_early.any()
+    if off_policy.is_long(log):
         log = cut(log, even_cuts(log, BEST_STRETCH_STEPS, BEST_STRETCH_STEPS))
     returns, lengths = log.episode_returns, np.diff(log.episode_starts)
     lengths = np.full(len(lengths), lengths.mean()) if by_return else lengths

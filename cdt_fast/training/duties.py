@@ -12,8 +12,8 @@ from cdt_fast.acting.policy import Policy
 from cdt_fast.config.record import INIT
 from cdt_fast.engine.engine import Engine, Snapshot, steps_in
 from cdt_fast.errors import InputError
-from cdt_fast.evaluation.evidence import Evidence, describe_evidence, gather_evidence
 from cdt_fast.evaluation.rollout import describe_scores, evaluate
+from cdt_fast.evaluation.validation import Validation, describe_validation, validate
 from cdt_fast.evaluation.verdict import verdict
 from cdt_fast.reporter import Reporter
 from cdt_fast.runs.checkpoint import save_checkpoint, saved_choices
@@ -58,7 +58,7 @@ class Progress(_Duty):
 class Evaluation(_Duty):
     """Adds the scores to a line before it is logged."""
 
-    evidence: Evidence | None = None
+    validation: Validation | None = None
     _unfinished: Snapshot | None = None
 
     def wants_state(self, step: int) -> bool:
@@ -93,9 +93,9 @@ class Evaluation(_Duty):
                 )
                 run.reporter.line(f"step {steps_in(state):,}: {describe_scores(scores)}")
             if plan.data.held_out:
-                self.evidence = gather_evidence(policy.contents, plan.data, policy.runtime)
-                scores |= self.evidence.metrics
-                run.reporter.line(f"step {steps_in(state):,}: {describe_evidence(scores)}")
+                self.validation = validate(policy.contents, plan.data, policy.runtime)
+                scores |= self.validation.metrics
+                run.reporter.line(f"step {steps_in(state):,}: {describe_validation(scores)}")
         return scores
 
 
@@ -213,14 +213,14 @@ class Plots(_Duty):
             levels["action_error"] = ("threshold", self.settings.action_error_threshold)
         references = None if plan.task is None else plan.task.reference_returns
         title = f"{plan.name}, preset {plan.preset}\n{plan.data.source}"
-        evidence = self._evaluation.evidence
-        if plan.data.held_out and evidence is None:  # a finished run, resumed
+        validation = self._evaluation.validation
+        if plan.data.held_out and validation is None:  # a finished run, resumed
             contents = policies.deployable(self.run.engine.snapshot())
-            evidence = gather_evidence(contents, plan.data, policies.runtime)
+            validation = validate(contents, plan.data, policies.runtime)
         with _PLOTTING:
             curves = folder.path / "curves.png"
             plot_curves(curves, folder.rows, title, plan.variant.metrics, levels, references)
-            if evidence is not None and evidence.estimates:
+            if validation is not None and validation.estimates:
                 plot_estimates(
-                    folder.path / "heldout.png", evidence.returns, evidence.estimates, title
+                    folder.path / "heldout.png", validation.returns, validation.estimates, title
                 )

@@ -26,8 +26,8 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.training import repeating, resuming, trial
 from cdt_fast.training.init import find_init
 from cdt_fast.training.init_units import kept_units
-from cdt_fast.training.matching import match_task
 from cdt_fast.training.notes import data_notes, unit_notes
+from cdt_fast.training.task_choice import match_task
 from cdt_fast.training.units import check_action_units, fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")

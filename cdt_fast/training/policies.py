@@ -4,7 +4,7 @@ from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.engine import host
 from cdt_fast.engine.engine import Engine, Snapshot, steps_in
 from cdt_fast.errors import TrainingError
-from cdt_fast.evaluation.evidence import overflows
+from cdt_fast.evaluation.validation import overflows
 from cdt_fast.method.declaration import acting_networks
 from cdt_fast.method.networks import weight_shapes
 from cdt_fast.training.plan import Plan

@@ -7,7 +7,7 @@ from cdt_fast.config import Env, within_limits
 from cdt_fast.config.limits import checked
 from cdt_fast.engine import memory
 from cdt_fast.evaluation import rollout
-from cdt_fast.training.matching import task_of_policy
+from cdt_fast.training.task_choice import task_of_policy
 
 
 def evaluate(

@@ -7,7 +7,7 @@ import pytest
 
 from cdt_fast import load_dataset
 from cdt_fast.errors import InputError
-from cdt_fast.training.matching import task_of_policy
+from cdt_fast.training.task_choice import task_of_policy
 from tests.data.formats import write_minari
 from tests.helpers import episodes, tiny_trainer
 

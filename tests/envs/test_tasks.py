@@ -90,7 +90,7 @@ def test_a_policy_file_cannot_name_a_module_to_import(cart_run):
     import dataclasses
     import sys
 
-    from cdt_fast.training.matching import task_of_policy
+    from cdt_fast.training.task_choice import task_of_policy
 
     contents = dataclasses.replace(Policy.load(cart_run["out"]).contents, env="this:Cart-v0")
     with pytest.raises(InputError, match="no such task"):

@@ -5,8 +5,8 @@ import pytest
 
 from cdt_fast import Policy, judge, load_dataset
 from cdt_fast.data.holdout import hold_out
-from cdt_fast.evaluation import replay
-from cdt_fast.evaluation.plant import Plant
+from cdt_fast.evaluation import off_policy
+from cdt_fast.evaluation.dynamics import DynamicsModel
 from cdt_fast.evaluation.verdict import _interval
 from tests.helpers import tiny_trainer
 
@@ -52,13 +52,13 @@ def judged(log, gain):
 
 def test_the_logged_actions_give_back_the_log():
     log = load_dataset(play(0.5, 0.5, count=10, steps=100))
-    sample = replay.sample_of(log, log)
+    sample = off_policy.sample_of(log, log)
     actions = iter(log.actions.reshape(10, 100, 1).swapaxes(0, 1))
-    plant, places = Plant(log, sample), sample.starts[:-1]
-    readings, past = plant.readings[places], plant.pasts[places]
+    model, places = DynamicsModel(log, sample), sample.starts[:-1]
+    readings, past = model.readings[places], model.pasts[places]
     for time, action in enumerate(actions):
         assert readings == pytest.approx(log.observations[places + time], abs=1e-4)
-        readings, past, rewards, *_ = plant.step(places % 7, places + time, readings, past, action)
+        readings, past, rewards, *_ = model.step(places % 7, places + time, readings, past, action)
         assert rewards == pytest.approx(log.rewards[places + time], abs=1e-4)
 
 
@@ -163,7 +163,7 @@ def test_a_sample_is_bounded_spread_out_and_only_of_held_out_steps():
     log = load_dataset(arrays, episode_steps=10**6)
     split = hold_out(log, 0.1, 500)
     for part in (log, split):
-        used = replay.sample_of(log, part).rows
+        used = off_policy.sample_of(log, part).rows
         assert 20_000 <= len(used) <= 21_000 and np.diff([0, *used, 600_000]).max() < 90_000
     assert set(np.searchsorted(split.episode_starts, used, "right") - 1) <= set(split.held_out)
 

@@ -10,7 +10,7 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
-from cdt_fast.study.sweep.run import sweep
+from cdt_fast.study.sweep.runner import sweep
 from tests.helpers import TINY, episodes, write_hdf5
 from tests.study.test_sweep import SMALL
 from tests.test_formats import V1
@@ -35,7 +35,7 @@ def configs(folder):
     ],
 )
 def test_a_flag_equal_to_its_default_counts(cli, monkeypatch, flags, count):
-    monkeypatch.setattr("cdt_fast.study.sweep.run.sweep", lambda *_: {})
+    monkeypatch.setattr("cdt_fast.study.sweep.runner.sweep", lambda *_: {})
     status, out, _ = cli(f"sweep {flags} --out s")
     assert f"Done: {count} runs" in out if count else status == 2
 

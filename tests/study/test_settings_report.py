@@ -15,7 +15,7 @@ from cdt_fast.study.report.analysis import analyse
 from cdt_fast.study.report.markup import markdown
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.report.tables import make_tables
-from cdt_fast.study.sweep.settings import HYPERPARAMETERS, resolved
+from cdt_fast.study.sweep.run_settings import HYPERPARAMETERS, resolved
 from tests.helpers import tiny_trainer
 from tests.test_formats import V1, V2
 

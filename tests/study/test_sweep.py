@@ -16,7 +16,7 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.run import sweep
+from cdt_fast.study.sweep.runner import sweep
 from tests.helpers import TINY, assert_same_tensors, episodes, write_hdf5
 
 SMALL = "--device cpu --width 8 --context 3 --batch-size 4 --layers 1"

@@ -15,7 +15,7 @@ from cdt_fast.study.report.analysis import analyse
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.manifest import Manifest
-from cdt_fast.study.sweep.settings import SETTINGS, resolved, value_text
+from cdt_fast.study.sweep.run_settings import SETTINGS, resolved, value_text
 from cdt_fast.study.sweep.vary import parse_axes
 from tests.helpers import episodes, tiny_trainer, write_hdf5
 from tests.test_formats import V1, V2

@@ -20,7 +20,7 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.runs import folder
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
-from cdt_fast.study.sweep.run import sweep
+from cdt_fast.study.sweep.runner import sweep
 from cdt_fast.training import duties
 from cdt_fast.training.backlog import MOST_SNAPSHOTS
 from cdt_fast.training.interrupts import Interrupted

@@ -13,7 +13,7 @@ from cdt_fast.method.variants import VARIANTS
 from cdt_fast.runs.folder import read_json
 from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.result import Result, finished_result, load_result
-from cdt_fast.study.sweep.settings import (
+from cdt_fast.study.sweep.run_settings import (
     HYPERPARAMETERS,
     OF_THE_DATA,
     SETTINGS,

@@ -11,7 +11,7 @@ import numpy as np
 from cdt_fast.runs.plots import new_figure, save_figure
 from cdt_fast.study.report.results import ESTIMATE, MEASURES, Column, Results, Row, first_measure
 from cdt_fast.study.sweep.result import Result
-from cdt_fast.study.sweep.settings import value_text
+from cdt_fast.study.sweep.run_settings import value_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,7 +8,7 @@ from typing import Any
 
 from cdt_fast.study.report.analysis import Record
 from cdt_fast.study.report.tables import Table
-from cdt_fast.study.sweep.settings import value_text
+from cdt_fast.study.sweep.run_settings import value_text
 
 LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

@@ -13,7 +13,7 @@ from cdt_fast.study.report.analysis import Record, analyse
 from cdt_fast.study.report.figure import plot_study
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.report.tables import Table, make_tables
-from cdt_fast.study.sweep.settings import value_text
+from cdt_fast.study.sweep.run_settings import value_text
 
 UNSET = (None, (), "auto")
 SIZES = {

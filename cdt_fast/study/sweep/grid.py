@@ -13,7 +13,7 @@ from cdt_fast.config import DEFAULT_DATASET, Settings, TrainConfig, flag, within
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import PAPER_VARIANTS, VARIANTS, VariantName, find_variant
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.settings import AXES, FIELDS, OF_THE_DATA, plain, sources_text
+from cdt_fast.study.sweep.run_settings import AXES, FIELDS, OF_THE_DATA, plain, sources_text
 from cdt_fast.study.sweep.vary import Axes, check_count, several
 
 PAPER_ENVS = ("halfcheetah", "hopper", "walker2d")

@@ -8,12 +8,12 @@ from typing import Any
 from cdt_fast.config import TrainConfig, within_limits
 from cdt_fast.errors import InputError, TrainingError
 from cdt_fast.reporter import SILENT, Reporter
-from cdt_fast.study.sweep import run
+from cdt_fast.study.sweep import runner
 from cdt_fast.study.sweep.arithmetic import keep_arithmetic
 from cdt_fast.study.sweep.executor import Executor
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
-from cdt_fast.study.sweep.settings import own_settings
+from cdt_fast.study.sweep.run_settings import own_settings
 from cdt_fast.study.sweep.vary import checked_axes
 
 
@@ -56,7 +56,7 @@ def sweep(
                 raise InputError("--workers is for this machine. Ray goes by its own resources.")
             share = within_limits("gpus_per_run", gpus_per_run, whole=False)
             executor = stack.enter_context(connect(ray, arithmetic, share, wait_for_nodes))
-        failures = run.sweep(runs, shared, out, executor, reporter, grid.targets())
+        failures = runner.sweep(runs, shared, out, executor, reporter, grid.targets())
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
         raise TrainingError(f"{len(failures)} of {len(runs)} runs failed:{causes}")

@@ -10,7 +10,7 @@ from cdt_fast.config import Layout, TrainConfig, flag
 from cdt_fast.errors import InputError
 from cdt_fast.runs.folder import RunFolder, read_json
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.settings import (
+from cdt_fast.study.sweep.run_settings import (
     COMPARED,
     SETTINGS,
     in_order,

@@ -12,7 +12,7 @@ from typing import Any
 from cdt_fast.config import VARIANT_NAME, TrainConfig
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import VARIANTS
-from cdt_fast.study.sweep.settings import (
+from cdt_fast.study.sweep.run_settings import (
     AXES,
     FIELDS,
     OF_THE_DATA,

@@ -15,7 +15,7 @@ from typing import Any
 from cdt_fast.config import CHOICES, PRESETS
 from cdt_fast.config.limits import checked
 from cdt_fast.errors import InputError
-from cdt_fast.study.sweep.settings import (
+from cdt_fast.study.sweep.run_settings import (
     AXES,
     FIELDS,
     HYPERPARAMETERS,

@@ -96,16 +96,16 @@ def logistic(
     for own, rows in zip(weights, _halves()[:, groups], strict=True):
         a, b, count = x[rows], y[rows], counts[rows]
         for _ in range(NEWTON_STEPS):
-            p = chance(a @ own)
+            p = sigmoid(a @ own)
             curvature = (a.T * (count * p * (1 - p))) @ a + LOGISTIC_PENALTY * np.eye(len(own))
             step = np.linalg.solve(curvature, a.T @ (count * (p - b)) + LOGISTIC_PENALTY * own)
             tries = own - STEP_SIZES[:, None] * step
             odds = tries @ a.T
             losses = (np.logaddexp(0, odds) - b * odds) @ count
             own[:] = tries[np.argmin(losses + LOGISTIC_PENALTY / 2 * np.square(tries).sum(1))]
-        error += counts[~rows] @ np.square(chance(x[~rows] @ own) - y[~rows]) / (FITS // 2)
+        error += counts[~rows] @ np.square(sigmoid(x[~rows] @ own) - y[~rows]) / (FITS // 2)
     return weights, 1 - error / (counts @ np.square(y - np.average(y, weights=counts)))
 
 
-def chance(log_odds: np.ndarray) -> np.ndarray:
+def sigmoid(log_odds: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(log_odds / 2)

@@ -17,7 +17,14 @@ from cdt_fast.study.sweep.job import Order
 from cdt_fast.study.sweep.manifest import RESULT, Manifest
 from cdt_fast.study.sweep.point import Run
 from cdt_fast.study.sweep.result import finished_result
-from cdt_fast.study.sweep.settings import FIELDS, LAYOUT, OF_THE_DATA, plain, resolved, values_text
+from cdt_fast.study.sweep.run_settings import (
+    FIELDS,
+    LAYOUT,
+    OF_THE_DATA,
+    plain,
+    resolved,
+    values_text,
+)
 from cdt_fast.training.init import Init
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data

@@ -9,7 +9,7 @@ from cdt_fast.config import TrainConfig
 from cdt_fast.config.file import PATHS, beside, read_with_record
 from cdt_fast.errors import InputError
 from cdt_fast.study.sweep.grid import STUDIES, Grid
-from cdt_fast.study.sweep.settings import AXES, own_settings
+from cdt_fast.study.sweep.run_settings import AXES, own_settings
 from cdt_fast.study.sweep.vary import Axes, checked_axes
 
 

@@ -6,7 +6,7 @@ import pytest
 from cdt_fast import load_dataset
 from cdt_fast.data.holdout import held_out_episodes
 from cdt_fast.engine.selfcheck import shake
-from cdt_fast.evaluation.evidence import gather_evidence
+from cdt_fast.evaluation.validation import validate
 from tests.helpers import BACKENDS, assert_same_tensors, episodes, runtime_for, tiny_trainer
 
 
@@ -54,24 +54,24 @@ def test_the_errors_are_those_of_the_deployed_policy(backend, monkeypatch):
         estimates.append(policy.estimated_return)
 
     runtime = runtime_for(backend, monkeypatch)
-    metrics = gather_evidence(policy.contents, data, runtime).metrics
+    metrics = validate(policy.contents, data, runtime).metrics
     assert metrics["heldout_action_error"] == pytest.approx(np.mean(errors), rel=1e-4)
-    evidence = gather_evidence(policy.contents, acted, runtime)
-    assert evidence.estimates["reward model"] == pytest.approx(estimates, rel=1e-4)
+    validation = validate(policy.contents, acted, runtime)
+    assert validation.estimates["reward model"] == pytest.approx(estimates, rel=1e-4)
     root_mean_square = np.sqrt(np.mean(np.square(estimates - data.rewards[held])))
-    assert evidence.metrics["heldout_reward_error"] == pytest.approx(root_mean_square, rel=1e-3)
+    assert validation.metrics["heldout_reward_error"] == pytest.approx(root_mean_square, rel=1e-3)
 
 
 def test_the_trivial_predictors_know_only_the_training_episodes():
     actions = np.array([0.5] * 7 + [-1, -1, 1, 1, 1, 1])[:, None]
     arrays = episodes([7, 6]) | {"actions": actions, "rewards": np.array([2.0] * 7 + [5.0] * 6)}
     trainer = tiny_trainer(arrays)
-    evidence = gather_evidence(trainer.policy().contents, trainer.plan.data, trainer.runtime)
-    assert evidence.returns.tolist() == [30]
-    assert evidence.estimates["mean reward × steps"] == pytest.approx([12])
-    assert evidence.metrics["heldout_reward_error_of_mean"] == pytest.approx(3)
-    assert evidence.metrics["heldout_action_error_of_mean"] == pytest.approx((2 * 2.25 + 1) / 6)
-    assert evidence.metrics["heldout_action_error_of_repeat"] == pytest.approx((2.25 + 4) / 6)
+    validation = validate(trainer.policy().contents, trainer.plan.data, trainer.runtime)
+    assert validation.returns.tolist() == [30]
+    assert validation.estimates["mean reward × steps"] == pytest.approx([12])
+    assert validation.metrics["heldout_reward_error_of_mean"] == pytest.approx(3)
+    assert validation.metrics["heldout_action_error_of_mean"] == pytest.approx((2 * 2.25 + 1) / 6)
+    assert validation.metrics["heldout_action_error_of_repeat"] == pytest.approx((2.25 + 4) / 6)
 
 
 def test_a_learnable_task_beats_the_trivial_predictors_and_noise_does_not(tmp_path):

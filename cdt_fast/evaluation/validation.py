@@ -1,4 +1,4 @@
-"""What held-out episodes say about a policy and its reward model, with no simulator."""
+"""Validation metrics: what held-out episodes say about a policy and its reward model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,13 @@ from cdt_fast.engine.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Validation:
     metrics: dict[str, float]
     returns: np.ndarray  # [held-out episodes]
     estimates: dict[str, np.ndarray]  # of those returns, by who made them
 
 
-def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Evidence:
+def validate(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Validation:
     """Each held-out step counts once, in windows laid end to end and fed the logged history.
 
     Action errors are in the units of the training metric; reward errors are root mean squares in
@@ -57,7 +57,7 @@ def gather_evidence(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Ev
         metrics["heldout_reward_error"] = means[3] ** 0.5
         metrics["heldout_reward_error_of_mean"] = means[4] ** 0.5
         by_predictor = {"reward model": estimates, "mean reward × steps": mean_reward * lengths}
-    return Evidence(metrics, data.episode_returns[episodes], by_predictor)
+    return Validation(metrics, data.episode_returns[episodes], by_predictor)
 
 
 def overflows(contents: PolicyFile, data: Dataset, runtime: Runtime) -> bool:
@@ -69,7 +69,7 @@ def overflows(contents: PolicyFile, data: Dataset, runtime: Runtime) -> bool:
     return not all(np.isfinite(x).all() for x in answers)
 
 
-def describe_evidence(metrics: dict[str, Any]) -> str:
+def describe_validation(metrics: dict[str, Any]) -> str:
     text = (
         "held-out action error {heldout_action_error:.3g} (mean action "
         "{heldout_action_error_of_mean:.3g}, last action {heldout_action_error_of_repeat:.3g})"

@@ -1,16 +1,16 @@
-"""Quadratic identities that all logged readings keep, such as cos² + sin² = 1.
+"""Invariants: quadratic identities that all logged readings keep, such as cos² + sin² = 1.
 
 The log says nothing of readings that break one, so small errors there would grow unchecked.
 """
 
 import numpy as np
 
-from cdt_fast.evaluation.regression import MOST_INPUTS_MULTIPLIED
+from cdt_fast.evaluation.linear_models import MOST_INPUTS_MULTIPLIED
 
 TOLERANCE = 1e-4
 
 
-class Laws:
+class Invariants:
     def __init__(self, readings: np.ndarray) -> None:
         # Whitened, or the square of a small but telling difference would pass for an identity.
         self._mean = readings.mean(0)
@@ -22,11 +22,11 @@ class Laws:
 
         z, (left, right) = self._whitened(readings), np.triu_indices(size)
         products = z[:, left] * z[:, right]
-        sizes, laws = np.linalg.eigh(products.T @ products / len(z))
-        laws = laws[:, sizes < TOLERANCE]
-        self._slack = np.abs(products @ laws).max(0)
-        forms = np.zeros((laws.shape[1], size, size))
-        forms[:, left, right] = laws.T
+        sizes, found = np.linalg.eigh(products.T @ products / len(z))
+        found = found[:, sizes < TOLERANCE]
+        self._slack = np.abs(products @ found).max(0)
+        forms = np.zeros((found.shape[1], size, size))
+        forms[:, left, right] = found.T
         self._forms = forms + forms.transpose(0, 2, 1)
 
     def _whitened(self, readings: np.ndarray) -> np.ndarray:

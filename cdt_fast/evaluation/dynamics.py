@@ -1,13 +1,13 @@
-"""A model of the plant that wrote a log: what follows from readings and an action."""
+"""A dynamics model of the plant that wrote a log: what follows from readings and an action."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from cdt_fast.data.store import Dataset
-from cdt_fast.evaluation import regression
-from cdt_fast.evaluation.laws import Laws
-from cdt_fast.evaluation.regression import GROUPS, Features, chance, quadratic
+from cdt_fast.evaluation import linear_models
+from cdt_fast.evaluation.invariants import Invariants
+from cdt_fast.evaluation.linear_models import GROUPS, Features, quadratic, sigmoid
 
 MOST_PAST_STEPS, MOST_PAST_NUMBERS = 12, 100
 LONGEST_BLOCK = 250  # neighbouring rows are alike, so they are fitted and tested in blocks
@@ -21,18 +21,18 @@ class Sample(NamedTuple):
 
     rows: np.ndarray  # [N]
     starts: np.ndarray  # [runs + 1], among those
-    ends: np.ndarray  # [N] bool: the true ends that the model is to learn
+    terminated: np.ndarray  # [N] bool: the terminations that the model is to learn
 
 
 class Outcome(NamedTuple):
     readings: np.ndarray
     past: np.ndarray
     rewards: np.ndarray
-    end_chances: np.ndarray
+    end_probabilities: np.ndarray
     is_strange: np.ndarray  # unlike nearly all of the logged steps
 
 
-class Plant:
+class DynamicsModel:
     """It adds to each prediction its own miss on a logged step: the disturbance of that step.
 
     So the logged actions give back the log exactly, and other actions meet the same weather.
@@ -61,13 +61,15 @@ class Plant:
         groups = np.arange(count) // min(count // (4 * GROUPS), LONGEST_BLOCK) % GROUPS
 
         # Rewards at true ends are set apart: a prize or a fine there is no smooth function.
-        going = ~sample.ends
+        going = ~sample.terminated
         y = self.rewards - self.rewards[going].mean()
-        rewards, error = regression.ridge(self._features, x[going], y[going, None], groups[going])
+        rewards, error = linear_models.ridge(
+            self._features, x[going], y[going, None], groups[going]
+        )
         rewards[:, 0] += self.rewards[going].mean()
         has_next = ~np.isin(np.arange(count) + 1, sample.starts)
         changes = np.roll(now[:, :width], -1, 0) - now[:, :width]
-        moves, _ = regression.ridge(
+        moves, _ = linear_models.ridge(
             self._features, x[has_next], changes[has_next], groups[has_next]
         )
         self._weights = np.concatenate([moves, rewards], 2)
@@ -76,7 +78,7 @@ class Plant:
 
         self._end_weights: np.ndarray | None = None
         self._end_rewards, self.ends_explained = np.zeros(len(moves)), 1.0
-        if sample.ends.any():
+        if sample.terminated.any():
             self._learn_ends(now, sample, groups)
         self.misfit = _misfit(
             now[has_next], changes[has_next], self._misses[0, has_next, :width], groups[has_next]
@@ -88,7 +90,7 @@ class Plant:
         gram = x.T @ x / count + STRANGE_RIDGE * np.eye(x.shape[1])
         self._whitening = np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
         self._usual = np.quantile(self._distance(x), USUAL_SHARE)
-        self._laws = Laws(now[:, :width])
+        self._invariants = Invariants(now[:, :width])
 
     def step(
         self,
@@ -104,8 +106,8 @@ class Plant:
         y = (x @ self._weights)[fits, each] + self._misses[fits, places]
         ends = np.zeros(len(fits))
         if self._end_weights is not None:
-            ends = chance((quadratic(now) * self._end_weights[fits]).sum(1))
-        after = self._laws.kept(now[:, :width] + y[:, :width])
+            ends = sigmoid((quadratic(now) * self._end_weights[fits]).sum(1))
+        after = self._invariants.kept(now[:, :width] + y[:, :width])
         return Outcome(
             (self._mean[:width] + after * self._scale[:width]).clip(*self._range),
             np.concatenate([now[:, None], past], 1)[:, :-1],
@@ -124,22 +126,22 @@ class Plant:
         return np.square(x.astype(np.float32) @ self._whitening).sum(1)
 
     def _learn_ends(self, now: np.ndarray, sample: Sample, groups: np.ndarray) -> None:
-        at_ends = self._misses[:, sample.ends, -1]
+        at_ends = self._misses[:, sample.terminated, -1]
         self._end_rewards = at_ends.mean(1)
-        self._misses[:, sample.ends, -1] = at_ends - self._end_rewards[:, None]
+        self._misses[:, sample.terminated, -1] = at_ends - self._end_rewards[:, None]
         # Steps far from an end teach little, so a few stand for the rest.
-        is_near = np.convolve(sample.ends, np.ones(NEAR_AN_END))[NEAR_AN_END - 1 :] > 0
+        is_near = np.convolve(sample.terminated, np.ones(NEAR_AN_END))[NEAR_AN_END - 1 :] > 0
         used = is_near | (np.arange(len(now)) % NEAR_AN_END == 0)
         counts = np.where(is_near, 1, NEAR_AN_END)[used]
-        self._end_weights, self.ends_explained = regression.logistic(
-            quadratic(now[used]), sample.ends[used], counts, groups[used]
+        self._end_weights, self.ends_explained = linear_models.logistic(
+            quadratic(now[used]), sample.terminated[used], counts, groups[used]
         )
 
 
 def _freedom(readings: np.ndarray, actions: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The share of each action's variance that the readings do not dictate; NaN for a constant."""
     features, variances = Features(readings.shape[1]), actions.var(0)
-    errors = regression.ridge(features, features(readings), actions, groups)[1]
+    errors = linear_models.ridge(features, features(readings), actions, groups)[1]
     return errors / np.where(variances > 1e-12, variances, np.nan)
 
 
