@@ -9,6 +9,7 @@ import pytest
 
 from cdt_fast import Policy, TrainConfig, Trainer
 from cdt_fast.data.store import open_store
+from cdt_fast.data.termination import Cause
 from tests.helpers import write_hdf5
 
 V1, V2, V3 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2, 3))
@@ -28,11 +29,23 @@ def test_a_version_2_store_keeps_its_true_ends_and_levels():
     assert data.action_levels == ((), (0, 1))
 
 
+def test_a_version_3_store_keeps_its_causes_and_final_observations():
+    data = open_store(V3 / "store", "v3")
+    assert data.end_causes.tolist() == [Cause.TIMEOUT, Cause.TERMINATED, Cause.CUT]
+    np.testing.assert_array_equal(data.final_observations, [[4.5], [6.5], [np.nan]])
+
+
 def test_a_version_1_policy_acts_as_it_did():
     policy = Policy.load(V1 / "run")
     actions = [policy.act(x) for x in open_store(V1 / "store", "v1").observations[:5]]
     np.testing.assert_allclose(actions, EXPECTED["actions"], atol=1e-5)
     assert policy.estimated_return == pytest.approx(EXPECTED["estimated_return"], rel=1e-5)
+
+
+def test_a_version_1_policy_knows_readings_within_8_deviations():
+    contents = Policy.load(V1 / "run").contents
+    mean, std = contents.scaling.observation_mean, contents.scaling.observation_std
+    np.testing.assert_allclose(contents.familiar_bounds(), [mean - 8 * std, mean + 8 * std], 1e-5)
 
 
 def test_a_policy_that_declares_its_networks_acts_as_it_did():

@@ -4,7 +4,7 @@ from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.engine import host
 from cdt_fast.engine.engine import Engine, Snapshot, steps_in
 from cdt_fast.errors import TrainingError
-from cdt_fast.evaluation.evidence import overflows
+from cdt_fast.evaluation.validation import overflows
 from cdt_fast.method.declaration import acting_networks
 from cdt_fast.method.networks import weight_shapes
 from cdt_fast.training.plan import Plan
@@ -56,9 +56,10 @@ class Policies:
             plan.size,
             plan.units.scaling,
             {name: state[name] for name in names},
-            plan.data.fields("observation"),
-            plan.data.fields("action"),
-            *((plan.task.horizon, plan.task.reference_returns) if plan.task else (0, None)),
+            observation_fields=plan.data.fields("observation"),
+            action_fields=plan.data.fields("action"),
+            horizon=plan.task.horizon if plan.task else 0,
+            reference_returns=plan.task.reference_returns if plan.task else None,
             longest_episode=plan.log.describe()["length_max"],
             steps_trained=steps_in(state),
             steps_planned=plan.settings.steps,

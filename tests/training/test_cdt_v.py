@@ -90,6 +90,25 @@ def test_unmarked_episodes_that_stop_short_of_their_tasks_limit_fell(lengths, fl
     assert tiny_trainer(logs, **flags).plan.data.terminated.sum() == falls
 
 
+def test_the_critic_learns_from_a_yield_that_only_the_last_row_shows():
+    rng, step = np.random.default_rng(0), np.arange(1_200) % 3
+    feed = rng.uniform(-1, 1, (1_200, 1))
+    log = {"observations": step[:, None] / 2, "actions": feed, "episode": np.arange(1_200) // 3}
+    log["rewards"] = (step == 2) * (90 + 9 * feed[:, 0])
+    advantage = tiny_trainer(log, **FLAGS, critic_steps=300).engine.learner.critic.network(
+        "advantage"
+    )
+    feeds = np.linspace(-1, 1, 50)
+    at_last_step = np.c_[np.full(50, 1.5**0.5), feeds].astype(np.float32)
+    assert np.corrcoef(advantage.answers(at_last_step)[:, 0], feeds)[0, 1] > 0.9
+
+
+def test_one_step_episodes_resume_though_their_run_took_them_for_timeouts(tmp_path):
+    log, flags = episodes([1] * 30), FLAGS | {"one_step_episodes": True, "out": tmp_path / "run"}
+    interrupted(log, 3, **flags, true_ends="none")
+    assert tiny_trainer(log, **flags, resume=True).fit()["steps"] == FLAGS["steps"]
+
+
 def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
     trainer = tiny_trainer(episodes([20] * 10), **FLAGS, holdout=0.3)
     data, plan = trainer.plan.data, trainer.plan

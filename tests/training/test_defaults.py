@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cdt_fast import Policy, TrainConfig, Trainer, load_dataset
+from cdt_fast.acting.policy_file import save_policy_file
 from cdt_fast.engine.selfcheck import shake
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import evaluate
@@ -57,10 +58,11 @@ def test_fifty_episode_lengths_without_a_reset_equal_those_with_resets(kind, tmp
     assert (endless.estimated_return or 0) == pytest.approx(estimate)
 
 
-def test_a_lap_is_as_long_as_an_episode_that_outlasted_the_time_table():
+def test_a_lap_is_as_long_as_an_episode_that_outlasted_the_time_table(tmp_path):
     arrays = episodes([5_000, 9]) | {"rewards": np.full(5_009, -2.0)}
     contents = tiny_trainer(arrays).policy().contents
-    unrecorded = dataclasses.replace(contents, longest_episode=0)
+    save_policy_file(tmp_path / "older", dataclasses.replace(contents, longest_episode=0))
+    unrecorded = Policy.load(tmp_path / "older")
     assert (contents.size.time_steps, contents.lap_steps, unrecorded.lap_steps) == (4096, 5e3, 5e3)
 
 
@@ -79,6 +81,7 @@ def cost_log(lengths, ends=True):
         ([4] + [30] * 9, True, range(1, 10)),
         ([30, 30, 5, 30, 11, 30], True, [0, 1, 3, 5]),
         ([28, 35, 22, 31, 4], True, range(4)),
+        ([28, 35, 3, 22, 31], True, [0, 1, 3, 4]),
         ([30, 4], True, [0]),
         ([30], False, [0]),
     ],
@@ -86,6 +89,23 @@ def cost_log(lengths, ends=True):
 def test_the_default_target_is_no_fragments_return(lengths, ends, whole):
     data = load_dataset(cost_log(lengths, ends))
     assert fit_units(data, None).target_return == data.episode_returns[list(whole)].max()
+
+
+@pytest.mark.parametrize("cause", ["a gap", "a dropped row"])
+def test_among_cut_pieces_of_a_cost_log_only_the_longest_set_the_target(cause):
+    log, rows = cost_log([900]), np.arange(900)
+    del log["terminals"]
+    log["at"] = rows + 9 * np.searchsorted([200, 203, 260, 570], rows, "right") * (cause == "a gap")
+    log["observations"][[200, 204, 260, 570]] *= 1 if cause == "a gap" else np.nan
+    data = load_dataset(log, time_column="at", missing="drop")
+    assert np.diff(data.episode_starts)[1] == 3
+    assert fit_units(data, None).target_return == data.episode_returns[3:].max()
+
+
+def test_what_a_cut_leaves_of_the_way_to_a_goal_is_no_target():
+    log = episodes([40, 25, 31, 56, 20, 47])
+    log["rewards"], log["observations"][92] = log["terminals"] - 1.0, np.nan
+    assert fit_units(load_dataset(log, missing="drop"), None).target_return == -19
 
 
 @pytest.mark.parametrize("lengths", [[90, 90, 12, 90, 90, 20, 90], [40, 25, 12, 31, 56, 20, 47]])

@@ -38,6 +38,10 @@ class CriticPreparation(Preparation):
         return stored or tensors | fit.step_size(tensors, data), data
 
     def recipe(self, log: Dataset) -> dict[str, Any]:
+        if len(log.terminated) == len(
+            log.rewards
+        ):  # one-step episodes teach alike however they end
+            return {}
         return {"ends_checksum": zlib.crc32(log.terminated.tobytes())}
 
 
@@ -60,12 +64,13 @@ class CriticFit:
         end = targets.end_value(data, mean_reward, settings.discount)
         unit = max(float(data.spread("rewards")[0]), abs(end) / 1_000, 1e-30)
         mean, spread, advantage_spread = 0.0, 1.0, 1.0
+        payouts = data.payout_rows  # what follows one is worth the mean, so it is no prize
         with _side_by_side(self.compute.workers) as together:
             for done in range(self.rounds):
                 self.reporter.progress("fitting the critic", done, self.rounds, "rounds")
                 runs = math.ceil(self.steps * ROWS / RUN_STEPS)
                 rows, goes_on, terminated = self._draws.runs(data, RUN_STEPS, runs)
-                if not (tells := goes_on | terminated).any():
+                if not (tells := goes_on | terminated | np.isin(rows, payouts)).any():
                     continue
                 observations, both = self._inputs(rows)
                 now, excess = together(

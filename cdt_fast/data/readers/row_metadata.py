@@ -9,6 +9,7 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 
 from cdt_fast.data.cache import scratch_folder
+from cdt_fast.data.readers.successors import Successors
 from cdt_fast.errors import InputError
 
 # A `time` has a usual name and is only a hint. An `instant` is of the user's time column, and a
@@ -18,14 +19,14 @@ Role = Literal[
 ]
 
 
-class Places(NamedTuple):
+class SourceLocation(NamedTuple):
     """How errors name a spot in the source."""
 
     where: str
     row: Callable[[int], str] = "row {} (from 0)".format
     kind: str = ""  # what goes before a column's name
 
-    def after(self, rows: int) -> "Places":
+    def after(self, rows: int) -> "SourceLocation":
         """For what is left once the first `rows` are passed over."""
         return self._replace(row=lambda row: self.row(row + rows))
 
@@ -34,7 +35,7 @@ class Places(NamedTuple):
         return InputError(f"{self.where}, {self.row(row)}{named}: {cause}")
 
 
-class Ledger:
+class RowMetadata:
     """A source is a series of parts: files, or episodes. The rows' evidence waits on disk."""
 
     def __init__(self) -> None:
@@ -44,13 +45,14 @@ class Ledger:
         self.names: dict[Role, str] = {}  # of the first column in each role
         self.lists_every_end: str | None = None  # the flag that was made from offsets
         self.unreadable: set[Role] = set()
-        self._places: list[Places] = []
+        self.successors = Successors()
+        self._locations: list[SourceLocation] = []
         self._spools: dict[tuple[Role, str], tuple[IO[bytes], np.dtype]] = {}
         self._files = contextlib.ExitStack()
 
-    def begin_part(self, places: Places) -> None:
+    def begin_part(self, location: SourceLocation) -> None:
         self.part_starts.append(self.rows)
-        self._places.append(places)
+        self._locations.append(location)
 
     def write(self, role: Role, name: str, values: np.ndarray, part: str = "") -> None:
         """For the rows from `rows` on. Rows that a column never gets hold 0."""
@@ -82,15 +84,17 @@ class Ledger:
 
     def close(self) -> None:
         self._files.close()
+        if self.successors.file:
+            self.successors.file.close()
 
-    def _located(self, row: int) -> tuple[Places, int]:
+    def _located(self, row: int) -> tuple[SourceLocation, int]:
         part = bisect.bisect_right(self.part_starts, row) - 1
-        return self._places[part], row - self.part_starts[part]
+        return self._locations[part], row - self.part_starts[part]
 
     def place(self, row: int) -> str:
-        places, row = self._located(row)
-        return f"{places.where}, " * (len(self._places) > 1) + places.row(row)
+        location, row = self._located(row)
+        return f"{location.where}, " * (len(self._locations) > 1) + location.row(row)
 
     def fault(self, row: int, column: str | None, cause: str) -> InputError:
-        places, row = self._located(row)
-        return places.fault(row, column, cause)
+        location, row = self._located(row)
+        return location.fault(row, column, cause)
