@@ -40,6 +40,20 @@ def process_cost(act, seed):
     return cost / UNBROKEN_STEPS
 
 
+def trained(**flags):
+    """With no evaluations on the way, and no files."""
+    trainer = Trainer(TrainConfig(**flags, device="cpu"))
+    for _ in range(trainer.settings.steps):
+        trainer.step()
+    return trainer
+
+
+def mean_and_deviation(scores, digits=1):
+    return (
+        f"{np.mean(scores):.{digits}f} ± {np.std(scores, ddof=min(len(scores) - 1, 1)):.{digits}f}"
+    )
+
+
 def score(name, method, seed, precision="auto"):
     if method in OPERATORS:
         rng = np.random.default_rng(seed)
@@ -49,9 +63,7 @@ def score(name, method, seed, precision="auto"):
     config = {"env": data.describe()["env"], "dataset": data, "variant": method}
     if method == "bc-top":
         config |= {"dataset": best_tenth(data), "variant": "bc"}
-    trainer = Trainer(TrainConfig(**config, seed=seed, device="cpu", precision=precision))
-    for _ in range(trainer.settings.steps):
-        trainer.step()
+    trainer = trained(**config, seed=seed, precision=precision)
     if name == "process":
         return process_cost(trainer.policy().act, seed)
     episodes = 100 if name in SMALL else trainer.settings.eval_episodes
@@ -72,9 +84,14 @@ def main():
             start = time.process_time()
             scores = [score(name, method, seed, args.precision) for seed in args.seeds]
             seconds = (time.process_time() - start) / len(scores)
-            spread = np.std(scores, ddof=min(len(scores) - 1, 1))
             each = " ".join(f"{x:.4g}" for x in scores)
-            cells = name, method, f"{np.mean(scores):.4g} ± {spread:.2g}", each, f"{seconds:.0f}"
+            cells = (
+                name,
+                method,
+                mean_and_deviation(scores, 3 if name == "process" else 1),
+                each,
+                f"{seconds:.0f}",
+            )
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
