@@ -22,7 +22,8 @@ def private_megabytes():
 
 def sampler(store):
     data = open_store(Path(store), "synthetic")
-    source = HostSampler(data, fit_units(data, None).scaling, empty_batch(data, settings()))
+    scaling = fit_units(data, None).scaling
+    source = HostSampler(data, scaling, empty_batch(scaling.spec, settings()))
     for step in range(30_000):
         source.fill(0, step)
     return {f"sampling from {len(data.rewards):,} steps": private_megabytes()}

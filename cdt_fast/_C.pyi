@@ -9,7 +9,7 @@ SIMD_LEVELS: dict[str, Any]  # slowest first; each has the functions of csrc/cpu
 class Sampler:
     def __init__(
         self,
-        fields: list[tuple[int, int, int, int, int, float]],
+        fields: list[tuple[float, ...]],
         episode_starts: int,
         episode_rows: int,
         episodes: int,

@@ -19,7 +19,8 @@ void bind_cpu_kernels(py::module_& module);
 namespace {
 
 using Address = std::uintptr_t;
-using FieldArgs = std::tuple<Address, Address, Address, Address, int, float>;
+using FieldArgs =
+    std::tuple<Address, Address, Address, Address, int, float, int, int, int, Address, Address>;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 template <class T>
@@ -34,9 +35,10 @@ cdt::Sampler make_sampler(const std::array<FieldArgs, cdt::kFields>& fields, Add
       {}, at<int64_t>(tickets), at<cdt::Episode>(table), episodes, at<int32_t>(first_steps),
       at<int32_t>(lengths), windows, context};
   for (int f = 0; f < cdt::kFields; ++f) {
-    const auto [source, batch, shift, scale, dim, limit] = fields[f];
+    const auto [source, batch, shift, scale, dim, limit, width, amounts, terms, columns, values] =
+        fields[f];
     sampler.fields[f] = {at<float>(source), at<float>(batch), at<float>(shift), at<float>(scale),
-                         dim, limit};
+                         dim, limit, width, amounts, terms, at<int64_t>(columns), at<float>(values)};
   }
   return sampler;
 }

@@ -8,8 +8,8 @@ namespace {
 // A window lies anywhere in a store far larger than the cache, so the copy would mostly wait.
 void prefetch(const Sampler& s, Window window) {
   for (const Field& field : s.fields) {
-    const float* start = field.source + window.row * field.dim;
-    const int floats = std::min(window.length * field.dim, 512);
+    const float* start = field.source + window.row * field.width;
+    const int floats = std::min(window.length * field.width, 512);
     for (int i = 0; i < floats; i += 16) __builtin_prefetch(start + i);
     __builtin_prefetch(start + floats - 1);
   }

@@ -7,12 +7,17 @@ namespace cdt {
 
 // One array of the store, and its place in the batch.
 struct Field {
-  const float* source;  // [steps, dim]
+  const float* source;  // [steps, width]
   float* batch;         // [windows, context, dim]
   const float* shift;   // [context, dim]: repeated for each step, so the copy is one flat loop
   const float* scale;   // [context, dim]
   int dim;
   float limit;  // scaled values are clipped to ±limit
+  // Only where `terms` > 0 are there choices. The first `amounts` numbers of a step then come from
+  // their columns. Each later one is an option: 1 if all of its columns have its values, else 0.
+  int width, amounts, terms;
+  const int64_t* columns;  // [dim, terms]
+  const float* values;     // [dim, terms]
 };
 
 constexpr int kFields = 4;
@@ -58,18 +63,38 @@ CDT_SHARED Window choose_window(const Sampler& s, int64_t seed, int64_t step, in
           int32_t(remaining < s.context ? remaining : s.context)};
 }
 
-// `lanes` callers share the work. Subtracting before scaling leaves nothing for a compiler to
-// contract into an FMA, so all processors round alike.
+// Subtracting before scaling leaves nothing for a compiler to contract into an FMA, so all
+// processors round alike.
+CDT_SHARED float scaled(const Field& field, float x, int i) {
+  const float y = (x - field.shift[i]) * field.scale[i];
+  const float capped = y < field.limit ? y : field.limit;
+  return capped > -field.limit ? capped : -field.limit;
+}
+
+CDT_SHARED float encoded(const Field& field, const float* row, int i) {
+  if (i < field.amounts) return scaled(field, row[field.columns[i * field.terms]], i);
+  bool is_on = true;
+  for (int term = i * field.terms; term < (i + 1) * field.terms; ++term) {
+    is_on &= row[field.columns[term]] == field.values[term];
+  }
+  return is_on;
+}
+
+// `lanes` callers share the work.
 CDT_SHARED void copy_window(const Sampler& s, int index, Window window, int lane, int lanes) {
   for (int f = 0; f < kFields; ++f) {
     const Field field = s.fields[f];
-    const float* __restrict source = field.source + window.row * field.dim;
+    const float* __restrict source = field.source + window.row * field.width;
     float* __restrict out = field.batch + int64_t(index) * s.context * field.dim;
     const int real = window.length * field.dim, padded = s.context * field.dim;
-    for (int i = lane; i < real; i += lanes) {
-      const float scaled = (source[i] - field.shift[i]) * field.scale[i];
-      const float capped = scaled < field.limit ? scaled : field.limit;
-      out[i] = capped > -field.limit ? capped : -field.limit;
+    if (field.terms) {
+      for (int step = 0; step < window.length; ++step) {
+        for (int i = lane; i < field.dim; i += lanes) {
+          out[step * field.dim + i] = encoded(field, source + step * field.width, i);
+        }
+      }
+    } else {
+      for (int i = lane; i < real; i += lanes) out[i] = scaled(field, source[i], i);
     }
     for (int i = real + lane; i < padded; i += lanes) out[i] = 0.0f;
   }

@@ -60,9 +60,9 @@ def assert_same_tensors(a, b):
         assert torch.equal(a[name].cpu(), b[name].cpu()), name
 
 
-def architecture(settings, observation_dim=5, action_dim=3, time_steps=11):
+def architecture(settings, observation_dim=5, action_dim=3, time_steps=11, choices=()):
     shape = settings.context, settings.width, settings.layers, settings.heads
-    return Architecture(observation_dim, action_dim, *shape, time_steps)
+    return Architecture(observation_dim, action_dim, *shape, time_steps, choices)
 
 
 def random_batch(size, windows, seed=0, device="cpu"):
@@ -95,6 +95,14 @@ def episodes(lengths, observation_dim=5, action_dim=3, seed=0):
         "rewards": 3 + observations[:, 0] + actions[:, 0],
         "terminals": terminals,
     }
+
+
+def with_choices(lengths=(1, 2, 30, 7, 19)):
+    """Its actions are an id among 0, 1 and 5, an amount, and a one-hot of two."""
+    arrays = episodes(lengths)
+    ids, amounts, switch = arrays["actions"].T
+    ids = np.array([0, 1, 5])[np.digitize(ids, np.quantile(ids, [0.3, 0.7]))]
+    return arrays | {"actions": np.c_[ids, amounts, switch > 0, switch <= 0].astype(np.float32)}
 
 
 def write_hdf5(path, arrays):

@@ -63,7 +63,8 @@ def numpy_gather():
 
 def native(steps):
     data, counter = dataset(steps), itertools.count()
-    sampler = HostSampler(data, fit_units(data, None).scaling, empty_batch(data, S))
+    scaling = fit_units(data, None).scaling
+    sampler = HostSampler(data, scaling, empty_batch(scaling.spec, S))
     for name in STEP_ARRAYS:
         getattr(data, name).max()  # maps every page, as the first minute of a run does
     return lambda: sampler.fill(0, next(counter))

@@ -5,15 +5,50 @@ from typing import Any
 
 import numpy as np
 
+from cdt_fast.data.spec import Space
 from cdt_fast.envs.fields import Fields, flatten, leaves
 from cdt_fast.errors import InputError
 
 
-def vectors(value: Any, fields: Fields, called: str) -> np.ndarray:
-    """Float32, in the order of `fields`."""
+def vectors(value: Any, space: Space, called: str) -> np.ndarray:
+    """Float32, in the order of the space's fields, with each word as its number."""
+    fields, words = space.fields, space.words
     if fields and (parts := _labelled_parts(value, fields, called)) is not None:
-        value = flatten({name: _unmasked(x) for name, x in parts.items()}, fields, called=called)
-    return numbers(value, called, np.float32)
+        parts, start = {name: _unmasked(x) for name, x in parts.items()}, 0
+        for name, width in fields if words else ():
+            if name in parts:
+                parts[name] = _numbered(parts[name], words[start : start + width])
+            start += width
+        return flatten(parts, fields, called=called)
+    return numbers(_numbered(value, words), called, np.float32)
+
+
+def as_given(actions: np.ndarray, space: Space) -> np.ndarray:
+    """[N, A] float32, as the task's `step` takes them, or in the log's words."""
+    if space.form != "box":
+        return (actions[:, 0] if space.form == "discrete" else actions).astype(np.int64)
+    if not space.words:
+        return actions
+    given = actions.astype(object)
+    for i, words in enumerate(space.words):
+        if words:
+            given[:, i] = [words[int(number)] for number in actions[:, i]]
+    return given
+
+
+def _numbered(value: Any, words: tuple[tuple[str, ...], ...]) -> Any:
+    """An unknown word is -1, and a missing one NaN. `words` are those of the last axis' columns."""
+    if not any(words):
+        return value
+    cells = np.array(_unmasked(value), object, order="C")
+    if len(words) > 1 and cells.shape[-1:] != (len(words),):
+        return np.zeros(cells.shape)  # the caller refuses its shape
+    for row in cells.reshape(-1, len(words)):
+        for i, known in enumerate(words):
+            if known and row[i] is not None and row[i] == row[i]:
+                word = f"{row[i]:g}" if isinstance(row[i], float) else str(row[i]).strip()
+                row[i] = known.index(word) if word in known else -1
+    return cells
 
 
 def check_finite(array: np.ndarray, called: str) -> None:

@@ -16,8 +16,8 @@ from cdt_fast.errors import InputError
 def matched(contents: PolicyFile, data: Dataset) -> Dataset:
     """By name where both have names, leaving out the others; else by position."""
     for role in ("observation", "action"):
-        wanted, found = getattr(contents, f"{role}_fields"), data.fields(role)
-        width, own_width = getattr(contents.size, f"{role}_dim"), getattr(data, f"{role}s").shape[1]
+        space, found = getattr(contents.spec, role), data.fields(role)
+        wanted, width, own_width = space.fields, space.width, getattr(data, f"{role}s").shape[1]
         if wanted and found:
             names = column_names(wanted, width, role), column_names(found, own_width, role)
             data = _picked(data, role, *names)

@@ -176,9 +176,12 @@ def _gather(t: _Tracer, result: Tensor, x: Tensor, dim: int, index: Tensor) -> s
 
 
 def _index(t: _Tracer, result: Tensor, x: Tensor, index: Any) -> str:
-    """By one tensor of positions, or by numbers, slices, None and an ellipsis."""
+    """By one tensor of positions, first or last, or by numbers, slices, None and an ellipsis."""
     if isinstance(index, Tensor) and index.dtype != torch.bool:
         return _gather(t, result, x, 0, index)
+    if isinstance(index, tuple) and index[0] is ... and isinstance(index[-1], Tensor):
+        (_, last) = index
+        return _gather(t, result, x, -1, last)
     parts = [y for y in (index if isinstance(index, tuple) else (index,)) if y is not None]
     if not all(y is ... or type(y) in (int, slice) for y in parts):
         raise CdtError("the export has no ONNX for indexing by a mask, or by several arrays.")
@@ -224,6 +227,7 @@ RULES: dict[str, Callable[..., str | list[str]]] = {
     "masked_fill": lambda t, result, x, mask, value: _where(t, result, mask, value, x),
     "lazy_where": _if,
     "sum": _sum,
+    "argmax": lambda t, result, x, dim: t.graph.add("ArgMax", t.value(x), axis=dim, keepdims=0),
     "any": _any,
     "broadcast_tensors": _broadcast,
     "stack": _stack,

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 
 from cdt_fast.acting import step
 from cdt_fast.acting.actor import Actor
-from cdt_fast.acting.labels import check_finite, numbers, vectors
+from cdt_fast.acting.labels import as_given, check_finite, numbers, vectors
 from cdt_fast.acting.policy_file import PolicyFile, load_policy_file
 from cdt_fast.config import Source, within_limits
 from cdt_fast.engine.runtime import Runtime, choose_runtime
-from cdt_fast.envs.fields import column_names
+from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import reward_sources
 
@@ -72,19 +72,16 @@ class Policy:
     ) -> None:
         self.reward_source = _reward_source(contents, reward_source)
         self.contents = contents
-        self.observation_fields = contents.observation_fields
-        self.action_fields = contents.action_fields
-        self.action_levels = contents.action_levels or ((),) * contents.size.action_dim
+        seen, done = contents.spec
+        self.observation_fields, self.action_fields = seen.fields, done.fields
+        self.action_levels = done.levels or ((),) * done.width
         self.variant, self.env = contents.variant, contents.env
         self.target_return, self.runtime = contents.target_return, runtime
         self.needs_rewards = self.reward_source == "true"
-        self.observation_dim = contents.size.observation_dim
-        self.action_dim = contents.size.action_dim
+        self.observation_dim, self.action_dim = seen.width, done.width
         self.lap_steps = contents.lap_steps
         self.steps_trained, self.steps_planned = contents.steps_trained, contents.steps_planned
-        self._reading_names = column_names(
-            self.observation_fields, self.observation_dim, "observation"
-        )
+        self._reading_names = seen.names("observation")
         self._rules = step.Rules.of(np, contents, self.reward_source)
         self._prepare()
         self.reset()
@@ -135,6 +132,9 @@ class Policy:
     def act(self, observation: _Vectors, applied: _Vectors | None = None) -> np.ndarray:
         """The next action. If this raises, the episode is as it was.
 
+        For a task with discrete actions, it is what the task's `step` takes. Where the log's
+        actions had words, it is an array of objects that has them.
+
         `applied` is the action really taken on the last step, if that may not be the one given.
         An episode's first step has no last, and ignores it.
         """
@@ -146,7 +146,7 @@ class Policy:
             )
         observations, single = self._checked(observation)
         if state is None:
-            count, row = len(observations), 1 + self.observation_dim + self.action_dim
+            count, row = len(observations), 1 + sum(space.dim for space in self.contents.spec)
             window = np.zeros((count, self._rules.context, row), np.float32)
             state = step.State(0, np.zeros(count), np.zeros(count), np.zeros(count), window)
         elif applied is not None:
@@ -160,7 +160,8 @@ class Policy:
                 "training data that the networks overflow."
             )
         self._episodes = _Episodes(target, after, single, self.needs_rewards, observations.copy())
-        return actions[0] if single else actions
+        given = as_given(actions, self.contents.spec.action)
+        return given[0] if single else given
 
     @_one_at_a_time
     def observe(self, reward: ArrayLike) -> None:
@@ -212,7 +213,7 @@ class Policy:
         if now.observations is None:
             return []
         names = np.array(self._reading_names, object)
-        found = [names[far].tolist() for far in step.unfamiliar(self._rules, now.observations)]
+        found = [names[far].tolist() for far in step.unfamiliar(np, self._rules, now.observations)]
         return found[0] if now.single else found
 
     def estimate_rewards(self, source: Source, **layout: Any) -> np.ndarray:
@@ -231,7 +232,8 @@ class Policy:
 
     def _checked(self, observation: Any) -> tuple[np.ndarray, bool]:
         """[N, O], and whether it came as [O]."""
-        array = vectors(observation, self.observation_fields, "the observation")
+        array = vectors(observation, self.contents.spec.observation, "the observation")
+        array = array if array.ndim else array[None]  # a Discrete space gives a bare number
         width = self.observation_dim
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise InputError(f"the observation has shape {array.shape}; expected ({width},).")
@@ -247,13 +249,18 @@ class Policy:
 
     def _checked_actions(self, applied: Any, count: int) -> np.ndarray:
         """[N, A]. An axis of length 1 may be left out."""
-        array = np.atleast_1d(vectors(applied, self.action_fields, "the applied action"))
+        array = np.atleast_1d(vectors(applied, self.contents.spec.action, "the applied action"))
         shape = count, self.action_dim
         if array.shape != shape and not (1 in shape and array.shape == (max(shape),)):
             expected = shape[1:] if self._episodes.single else shape
             raise InputError(f"the applied action has shape {array.shape}; expected {expected}.")
         check_finite(array, "applied")
-        return array.reshape(shape)
+        array, space = array.reshape(shape), self.contents.spec.action
+        for i, words in enumerate(space.words):
+            if words and (array[:, i] < 0).any():
+                name = space.names("action")[i]
+                raise InputError(f"the applied {name} must be one of {listing(words)}.")
+        return array
 
 
 def _reward_source(contents: PolicyFile, asked: str | None) -> str:

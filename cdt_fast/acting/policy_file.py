@@ -12,22 +12,18 @@ import torch
 from torch import Tensor
 
 from cdt_fast.acting.tensor_file import check_shapes, check_sum, load_tensors, save_tensors
-from cdt_fast.config import VARIANT_NAME, within_limits
-from cdt_fast.data.levels import MOST_LEVELS, Levels
+from cdt_fast.config import SIZES, VARIANT_NAME, within_limits
 from cdt_fast.data.scaling import Scaling
-from cdt_fast.envs.fields import Fields
+from cdt_fast.data.spec import Spec
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import Network, acting_networks, takes_target
 from cdt_fast.method.networks import Architecture, weight_shapes
 from cdt_fast.method.variants import VARIANTS
 
 NAME = "policy.safetensors"
-VERSION = 2
+VERSION = 3
 COUNTS = ("horizon", "longest_episode", "steps_trained", "steps_planned")
-FACTS = (
-    *("observation_fields", "action_fields", "reference_returns", *COUNTS),
-    *("action_levels", "observation_ranges"),
-)
+FACTS = ("reference_returns", *COUNTS, "observation_ranges")
 MAX_TIME_STEPS = 4_096
 FAMILIAR_MARGIN = 0.25  # of a reading's range in training, on either side
 
@@ -45,13 +41,14 @@ class PolicyFile:
     weights: dict[str, Tensor]  # as `role.name`
     longest_episode: int
     observation_ranges: Ranges
-    action_levels: Levels = ()  # empty where none were looked for
-    observation_fields: Fields = ()
-    action_fields: Fields = ()
     horizon: int = 0  # these two are the task's as the run had it, which the dataset may decide
     reference_returns: tuple[float, float] | None = None
     steps_trained: int = 0
     steps_planned: int = 0
+
+    @property
+    def spec(self) -> Spec:
+        return self.scaling.spec
 
     @property
     def takes_target(self) -> bool:
@@ -92,13 +89,14 @@ class PolicyFile:
 
 
 def save_policy_file(path: Path, contents: PolicyFile) -> None:
-    scaling = {f"scaling.{name}": torch.tensor(x) for name, x in vars(contents.scaling).items()}
+    scaling = {f"scaling.{name}": torch.tensor(x) for name, x in contents.scaling.arrays().items()}
     header = {
         "variant": contents.variant,
         "networks": {role: dataclasses.asdict(x) for role, x in contents.networks.items()},
         "env": contents.env,
         "target_return": contents.target_return,
         "architecture": dataclasses.asdict(contents.size),
+        **contents.spec.facts(),
         **{name: getattr(contents, name) for name in FACTS},
     }
     save_tensors(path, "policy", VERSION, contents.weights | scaling, header)
@@ -108,35 +106,35 @@ def load_policy_file(path: Path) -> PolicyFile:
     path = path / NAME if path.is_dir() else path
     tensors, header = load_tensors(path, "policy", VERSION)
     try:
-        variant, env, size = (
-            header["variant"],
-            header["env"],
-            Architecture(**header["architecture"]),
-        )
+        variant, env, sizes = header["variant"], header["env"], header["architecture"]
+        # Before version 3 there were no choices, so the networks' vectors were the user's.
+        widths = {f"{role}_width": sizes[f"{role}_dim"] for role in Spec._fields}
+        spec = Spec.from_facts(widths | header)
+        size = Architecture.of(spec, [sizes[name] for name in SIZES], sizes["time_steps"])
         if not (re.fullmatch(VARIANT_NAME, variant) and isinstance(env, str | None)):
             raise ValueError("the variant or task is unknown")
         networks, target = _networks(header), None
         if takes_target(networks):
             target = within_limits("target_return", header["target_return"], False, "target_return")
         # Kernels trust these sizes, so a file must not get past here with a wrong one.
-        for name in ("context", "width", "layers", "heads"):
+        for name in SIZES:
             within_limits(name, getattr(size, name), called=name)
-        if not all(type(value) is int and value > 0 for value in vars(size).values()):
+        if not (type(size.time_steps) is int and size.time_steps > 0):
             raise ValueError("a size is not a positive whole number")
         if size.width % size.heads:
             raise ValueError("the heads do not divide the width")
-        optional = _optional_facts(header, size)
+        optional = _optional_facts(header, spec.observation.width)
     except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise InputError(f"{path}: its header is damaged ({error}).") from error
 
-    scaling_shapes = Scaling.shapes(size.observation_dim, size.action_dim)
+    scaling_shapes = Scaling.shapes(spec)
     shapes = {f"scaling.{name}": shape for name, shape in scaling_shapes.items()}
     for role, network in networks.items():
         shapes |= {f"{role}.{name}": shape for name, shape in weight_shapes(size, network).items()}
     stored, tensors = tensors, {name: tensor.float() for name, tensor in tensors.items()}
     check_shapes(path, tensors, shapes)
     check_sum(path, stored, header)
-    scaling = Scaling(**{name: tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes})
+    scaling = Scaling(spec, *(tensors.pop(f"scaling.{name}").numpy() for name in scaling_shapes))
     return _migrated(PolicyFile(variant, networks, env, target, size, scaling, tensors, **optional))
 
 
@@ -161,29 +159,18 @@ def _networks(header: dict[str, Any]) -> dict[str, Network]:
     return acting_networks({role: Network(**x) for role, x in header["networks"].items()})
 
 
-def _optional_facts(header: dict[str, Any], size: Architecture) -> dict[str, Any]:
+def _optional_facts(header: dict[str, Any], readings: int) -> dict[str, Any]:
     facts: dict[str, Any] = {name: int(header.get(name, 0)) for name in COUNTS}
     if not all(0 <= count <= 2**62 for count in facts.values()):
         raise ValueError("a count is out of range")
-    for role in ("observation", "action"):
-        fields = tuple((str(name), int(width)) for name, width in header.get(f"{role}_fields", ()))
-        if fields and sum(width for _, width in fields) != getattr(size, f"{role}_dim"):
-            raise ValueError(f"the {role}'s fields do not add up to its size")
-        facts[f"{role}_fields"] = fields
     if header.get("reference_returns"):
         low, high = map(float, header["reference_returns"])
         facts["reference_returns"] = low, high
-    levels = facts["action_levels"] = _rising(header, "action_levels", size.action_dim)
-    ranges = _rising(header, "observation_ranges", size.observation_dim)
-    if any(len(x) > MOST_LEVELS for x in levels) or any(len(x) != 2 for x in ranges):
-        raise ValueError("a list of levels or a range has the wrong length")
+    ranges = tuple((float(low), float(high)) for low, high in header.get("observation_ranges", ()))
+    if len(ranges) not in (0, readings) or not all(
+        -math.inf < a <= b < math.inf for a, b in ranges
+    ):
+        raise ValueError(
+            f"observation_ranges must have rising numbers for each of {readings} columns"
+        )
     return facts | {"observation_ranges": ranges}
-
-
-def _rising(header: dict[str, Any], name: str, count: int) -> tuple[tuple[float, ...], ...]:
-    """That many lists of rising numbers, or none."""
-    rows = tuple(tuple(map(float, row)) for row in header.get(name, ()))
-    is_sound = all(all(map(math.isfinite, row)) and list(row) == sorted(row) for row in rows)
-    if not is_sound or len(rows) not in (0, count):
-        raise ValueError(f"{name} must have rising numbers for each of {count} columns")
-    return rows

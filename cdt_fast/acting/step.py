@@ -13,35 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
+from cdt_fast.data.spec import Array, Codec
 
-Array = Any
 # A network's role, a window, how many of its last rows are real, and the time of the first of
 # those, give the last one's scaled actions [N, A] or rewards [N].
 Networks = Callable[[str, Array, Any, Any], Array]
-
-
-class Levels(NamedTuple):
-    """For the actuators that have a few, in the user's units."""
-
-    wanted: Array  # [A] bool
-    borders: Array  # [A, L - 1], halfway between neighbours
-    values: Array  # [A * L]; an actuator with fewer than L repeats its last
-    firsts: Array  # [A], where each actuator's values begin
-
-    @classmethod
-    def of(cls, xp: Any, levels: tuple[tuple[float, ...], ...]) -> "Levels":
-        most = max(2, *map(len, levels))
-        table = np.array([np.pad(x or (0,), (0, most), "edge")[:most] for x in levels], np.float32)
-        borders = table[:, :-1] / 2 + table[:, 1:] / 2
-        arrays = [bool(x) for x in levels], borders, table.ravel(), np.arange(len(table)) * most
-        return cls(*map(xp.asarray, arrays))
 
 
 class Rules(NamedTuple):
     context: int
     lap_steps: int | None
     reward_source: str
-    levels: Levels | None
+    observation_codec: Codec
+    action_codec: Codec
     return_factor: Array
     observation_shift: Array
     observation_factor: Array
@@ -60,15 +44,16 @@ class Rules(NamedTuple):
     @classmethod
     def of(cls, xp: Any, contents: PolicyFile, reward_source: str) -> "Rules":
         scaling, one = contents.scaling, np.ones(contents.size.action_dim, np.float32)
-        (_, return_factor), observations, (_, action_factor), _ = scaling.affine()
+        (_, return_factor), observations, (middle, action_factor), _ = scaling.affine()
+        reach = contents.spec.action.by_dim(scaling.action_span()[1], 1)
         arrays = (
             *(return_factor, *observations, *contents.familiar_bounds()),
-            *(*scaling.action_span(), action_factor, scaling.action_low, scaling.action_high),
+            *(middle, reach, action_factor, scaling.action_low, scaling.action_high),
             *(-one, one, scaling.reward_mean, scaling.reward_std),
         )
-        levels = Levels.of(xp, contents.action_levels) if any(contents.action_levels) else None
+        codecs = Codec.of(xp, contents.spec.observation), Codec.of(xp, contents.spec.action)
         counts = contents.window_steps, contents.lap_steps
-        return cls(*counts, reward_source, levels, *map(xp.asarray, arrays))
+        return cls(*counts, reward_source, *codecs, *map(xp.asarray, arrays))
 
 
 class State(NamedTuple):
@@ -86,12 +71,13 @@ def act(
 ) -> tuple[Array, State]:
     """[N, O] -> actions [N, A], both in the user's units, and the next state."""
     step, earned, _, banked, window = state
-    time, motors = time_at(rules, step), len(rules.action_low)
+    time, action_dim = time_at(rules, step), len(rules.action_middle)
     banked = xp.where(time == 0, earned, banked)
     row = (
         returns_to_go(xp, rules, target, earned - banked)[:, None],
-        (observations - rules.observation_shift) * rules.observation_factor,
-        window[:, -1, -motors:],  # a placeholder: the policy cannot see its own action
+        (rules.observation_codec.encode(xp, observations) - rules.observation_shift)
+        * rules.observation_factor,
+        window[:, -1, -action_dim:],  # a placeholder: the policy cannot see its own action
     )
     # Each window is computed afresh: cached keys would be stale once it starts to slide.
     window = xp.concatenate([window[:, 1:], xp.concatenate(row, 1)[:, None]], 1)
@@ -106,7 +92,7 @@ def act(
 
 def overrides(xp: Any, rules: Rules, state: State, applied: Array) -> Any:
     """Whether `amend` is called for."""
-    differs = scaled_actions(xp, rules, applied) != state.window[:, -1, -applied.shape[1] :]
+    differs = scaled_actions(xp, rules, applied) != state.window[:, -1, -len(rules.action_middle) :]
     return differs.any() & (state.step > 0)
 
 
@@ -120,9 +106,10 @@ def amend(xp: Any, rules: Rules, networks: Networks, state: State, applied: Arra
     return state._replace(earned=earned, window=window)
 
 
-def unfamiliar(rules: Rules, observations: Array) -> Array:
+def unfamiliar(xp: Any, rules: Rules, observations: Array) -> Array:
     """[N, O] bool."""
-    return (observations < rules.familiar_low) | (observations > rules.familiar_high)
+    is_far = (observations < rules.familiar_low) | (observations > rules.familiar_high)
+    return rules.observation_codec.unknown(xp, observations, is_far)
 
 
 def returns_to_go(xp: Any, rules: Rules, target: Any, earned_in_lap: Array) -> Array:
@@ -131,15 +118,12 @@ def returns_to_go(xp: Any, rules: Rules, target: Any, earned_in_lap: Array) -> A
 
 def user_actions(xp: Any, rules: Rules, proposed: Array) -> Array:
     """From the policy network's, to the nearest that each actuator takes."""
-    actions = rules.action_middle + proposed * rules.action_reach
-    if (levels := rules.levels) is not None:
-        nearest = levels.values[levels.firsts + (actions[..., None] > levels.borders).sum(-1)]
-        actions = xp.where(levels.wanted & (actions == actions), nearest, actions)  # NaN stays
+    actions = rules.action_codec.decode(xp, rules.action_middle + proposed * rules.action_reach)
     return xp.minimum(xp.maximum(actions, rules.action_low), rules.action_high)
 
 
 def scaled_actions(xp: Any, rules: Rules, actions: Array) -> Array:
-    scaled = (actions - rules.action_middle) * rules.action_factor
+    scaled = (rules.action_codec.encode(xp, actions) - rules.action_middle) * rules.action_factor
     return xp.minimum(xp.maximum(scaled, rules.scaled_low), rules.scaled_high)
 
 
@@ -156,14 +140,14 @@ def span_at(rules: Rules, time: Any) -> tuple[Any, Any]:
     return time + 1 - first_step, first_step
 
 
-def columns(window: Array, motors: int) -> tuple[Array, Array, Array]:
+def columns(window: Array, action_dim: int) -> tuple[Array, Array, Array]:
     """Its returns-to-go, observations and actions."""
-    return window[..., 0], window[..., 1:-motors], window[..., -motors:]
+    return window[..., 0], window[..., 1:-action_dim], window[..., -action_dim:]
 
 
 def _ending_in(xp: Any, rules: Rules, window: Array, actions: Array) -> Array:
     """A copy, with these as its last actions."""
-    kept = window.reshape(len(window), -1)[:, : -actions.shape[1]]
+    kept = window.reshape(len(window), -1)[:, : -len(rules.action_middle)]
     return xp.concatenate([kept, scaled_actions(xp, rules, actions)], 1).reshape(window.shape)
 
 

@@ -1,3 +1,4 @@
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ class Options:
     """A run's folder, or a policy.safetensors file."""
     out: str
     """The .onnx file to write."""
+    named: bool = False
+    """Take the input `applied`, and give the output `unfamiliar`, in place of the state's end."""
 
 
 def run(options: Options) -> None:
@@ -25,7 +28,7 @@ def run(options: Options) -> None:
 
     contents = load_policy_file(Path(options.run).expanduser())
     out = output_path("--out", options.out, ".onnx")
-    export_onnx(contents, out)
+    export_onnx(contents, out, options.named)
 
     if note := contents.training_note():
         print(note)
@@ -41,11 +44,17 @@ def run(options: Options) -> None:
         inputs.append('"target_return": target')
     if reward_sources(contents.networks)[0] == "true":
         inputs.append('"last_reward": np.float32([reward])')
+    (seen, done), outputs = contents.spec, {"action": "action", "state": "next_state"}
+    if options.named:
+        lines.append(f"applied = np.zeros({done.width})  # then the action really taken last")
+        inputs.append('"applied": np.float32(applied)')
+        outputs["unfamiliar"] = "unfamiliar"
+    if done.words:
+        outputs["words"] = "action_words"
     lines.append(f"inputs = {{{', '.join(inputs)}}}")
-    lines.append('action, state = session.run(["action", "next_state"], inputs)')
-    sensors, motors = contents.size.observation_dim, contents.size.action_dim
-    lines += [
-        f"unfamiliar = state[-{sensors + motors}:-{motors}] > 0  # for each reading",
-        f"state[-{motors}:] = action  # or the action that was really applied",
-    ]
+    lines.append(f"{', '.join(outputs)} = session.run({json.dumps([*outputs.values()])}, inputs)")
+    if done.form != "box":
+        lines.append("action = action.astype(int)" + "[0]" * (done.form == "discrete"))
     print("\n".join(f"    {line}" for line in lines))
+    if seen.words:
+        print("\nGive a word as its place in the file's metadata, observation_words.")

@@ -11,7 +11,8 @@ from cdt_fast.ops import stream
 def scaled_rows(data: Dataset, scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
     """Of one array, as the sampler gives them."""
     shift, factor = scaling.affine()[STEP_ARRAYS.index(name)]
-    scaled = (np.asarray(getattr(data, name)).take(rows, 0) - shift) * factor
+    values = np.asarray(getattr(data, name)).take(rows, 0)
+    scaled = (scaling.space_of(name).encode(values) - shift) * factor
     return scaled.clip(-1, 1) if name == "actions" else scaled
 
 

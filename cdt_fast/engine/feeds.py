@@ -29,7 +29,7 @@ class CpuFeed:
     description = "C++ sampler"
 
     def __init__(self, data: Dataset, scaling: Scaling, settings: Settings) -> None:
-        self.batch = empty_batch(data, settings)
+        self.batch = empty_batch(scaling.spec, settings)
         self._sampler = HostSampler(data, scaling, self.batch)
 
     def stage(self, step: int) -> None:

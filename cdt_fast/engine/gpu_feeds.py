@@ -31,7 +31,7 @@ class ResidentFeed:
         self, data: Dataset, scaling: Scaling, settings: Settings, device: torch.device
     ) -> None:
         self.device = device
-        self.batch = empty_batch(data, settings, device)
+        self.batch = empty_batch(scaling.spec, settings, device)
         self.arrays = uploaded(data, device)
         self._shared = {id(getattr(data, name)): copy for name, copy in self.arrays.items()}
         self._alive: list[Tensor] = []
@@ -65,13 +65,13 @@ class StreamingFeed:
     ) -> None:
         self.description = f"C++ sampler through pinned buffers, since {why}"
         self._seed = settings.seed
-        size = batch_size_in_floats(data, settings)
+        size = batch_size_in_floats(scaling.spec, settings)
         self._flat = torch.zeros(size, dtype=torch.float32, device=device)
-        self.batch = batch_views(self._flat, data, settings)
+        self.batch = batch_views(self._flat, scaling.spec, settings)
         self._slots = []
         for _ in range(SLOTS):
             pinned = torch.zeros(size, dtype=torch.float32, pin_memory=True)
-            sampler = HostSampler(data, scaling, batch_views(pinned, data, settings))
+            sampler = HostSampler(data, scaling, batch_views(pinned, scaling.spec, settings))
             self._slots.append((pinned, sampler, torch.cuda.Event()))
 
     def stage(self, step: int) -> None:

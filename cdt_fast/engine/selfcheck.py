@@ -59,7 +59,7 @@ def _joined(state: dict[str, Tensor], prefix: str) -> Tensor:
 
 def _check_batch(engine: Engine, step: int) -> None:
     settings = engine.learner.settings
-    expected = empty_batch(engine.data, settings)
+    expected = empty_batch(engine.scaling.spec, settings)
     HostSampler(engine.data, engine.scaling, expected).fill(settings.seed, step)
     for name, got, wanted in zip(Batch._fields, engine.feed.batch, expected, strict=True):
         if not torch.equal(got.cpu(), wanted):
@@ -122,9 +122,9 @@ def check_equations(runtime: Runtime) -> None:
     if not runtime.taped:  # on a GPU `self_check` sees to it, at the run's own size
         return
     ops, width = ({*FUSED, "trunk"}, 72) if runtime.precision == "bf16" else ({*FUSED}, 8)
-    size = Architecture(3, 2, context=4, width=width, layers=1, heads=1, time_steps=4)
+    size = Architecture(3, 5, context=4, width=width, layers=1, heads=1, time_steps=4, choices=(3,))
     generator = torch.Generator().manual_seed(0)
-    shapes = (4, 4), (4, 4, 3), (4, 4, 2), (4, 4)
+    shapes = (4, 4), (4, 4, 3), (4, 4, 5), (4, 4)
     fields = [torch.randn(x, generator=generator, dtype=torch.float32) for x in shapes]
     counts = torch.arange(4, dtype=torch.int32)
     recorder = Recorder(runtime.ops)

@@ -58,6 +58,11 @@ class Task:
             )
         return task
 
+    @property
+    def is_papers(self) -> bool:
+        """Whether it is one of the paper's three, which keep its scales, threshold and target."""
+        return self.env_id in (x.env_id for x in PAPER_TASKS.values()) and bool(self.target_return)
+
     def normalized_score(self, episode_return: float) -> float | None:
         if self.reference_returns is None:
             return None

@@ -1,9 +1,11 @@
 """A dynamics model of the plant that wrote a log: what follows from readings and an action."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from cdt_fast.data.spec import Space
 from cdt_fast.data.store import Dataset
 from cdt_fast.evaluation import linear_models
 from cdt_fast.evaluation.invariants import Invariants
@@ -38,11 +40,15 @@ class DynamicsModel:
     So the logged actions give back the log exactly, and other actions meet the same weather.
     """
 
-    def __init__(self, data: Dataset, sample: Sample) -> None:
-        rows, count, names = sample.rows, len(sample.rows), ("observations", "actions")
+    def __init__(self, data: Dataset, sample: Sample, action: Space) -> None:
+        rows, count, self._action = sample.rows, len(sample.rows), action
         self._width = width = data.observations.shape[1]
-        mean = np.concatenate([data.statistic(name, "mean") for name in names], dtype=float)
-        spread = np.concatenate([data.spread(name) for name in names], dtype=float)
+        mean, spread = (
+            np.concatenate(
+                [figure("observations"), action.by_dim(figure("actions"), 0.5)], dtype=float
+            )
+            for figure in (partial(data.statistic, name="mean"), data.spread)
+        )
         self._mean, self._scale = mean, np.where(spread > 0, spread, np.maximum(np.abs(mean), 1))
         self._range = [data.statistic("observations", x) for x in ("min", "max")]
         self.readings = data.observations[rows].astype(float)
@@ -117,7 +123,9 @@ class DynamicsModel:
         )
 
     def _scaled(self, readings: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (np.concatenate([readings, actions], -1) - self._mean) / self._scale
+        return (
+            np.concatenate([readings, self._action.encode(actions)], -1) - self._mean
+        ) / self._scale
 
     def _read(self, now: np.ndarray, past: np.ndarray) -> np.ndarray:
         return self._features(now, (past - now[:, None]).reshape(len(now), -1))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cdt_fast.acting.labels import vectors
 from cdt_fast.acting.policy import Policy
 from cdt_fast.data.holdout import LONG_EPISODE, spread_order
 from cdt_fast.data.store import Dataset
@@ -85,7 +86,8 @@ def roll_out(
     for time in range(steps.max()):
         check()
         places = (firsts + time) % len(model.rewards)
-        outcome = model.step(fits, places, readings, past, policy.act(readings))
+        actions = vectors(policy.act(readings), policy.contents.spec.action, "the action")
+        outcome = model.step(fits, places, readings, past, actions.reshape(len(fits), -1))
         policy.observe(outcome.rewards)
         alive *= time < steps
         returns += alive * outcome.rewards

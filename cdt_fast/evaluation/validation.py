@@ -8,10 +8,12 @@ import numpy as np
 from cdt_fast.acting.actor import Actor
 from cdt_fast.acting.logged import logged_windows
 from cdt_fast.acting.policy_file import PolicyFile
-from cdt_fast.data.draws import scaled_rows
+from cdt_fast.data.draws import Draws, scaled_rows
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import STEP_ARRAYS, Dataset
 from cdt_fast.engine.runtime import Runtime
+
+SURPRISE = 0.1  # the chance that "the last action" leaves for a change, or any would cost it all
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def validate(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Validatio
     lengths = starts[episodes + 1] - starts[episodes]
     mean_action, mean_reward = _training_means(data, scaling, episodes)
 
+    space = contents.spec.action
+    options = slice(len(space.amounts), None)
     sums, estimates = np.zeros(5), np.zeros(len(episodes))
     for batch, owners, rows, real in logged_windows(contents, data, episodes):
         actions, rewards = actor.predict(batch)
@@ -42,7 +46,8 @@ def validate(contents: PolicyFile, data: Dataset, runtime: Runtime) -> Validatio
         begins = (rows == starts[episodes[owners], None])[..., None]
         previous = np.where(begins, mean_action, scaled_rows(data, scaling, "actions", rows - 1))
         rewards = scaling.user_rewards(rewards.astype(np.float64))
-        errors = [np.square(x - logged).sum(-1) for x in (actions, mean_action, previous)]
+        previous[..., options] += SURPRISE * (mean_action - previous)[..., options]
+        errors = [space.error(x, logged) for x in (actions, mean_action, previous)]
         errors += [np.square(x - earned) for x in (rewards, mean_reward)]
         sums += [error[real].sum() for error in errors]
         np.add.at(estimates, owners, (rewards * real).sum(1))
@@ -94,4 +99,7 @@ def _training_means(
         reward -= data.rewards[start:end].sum(0, np.float64)
         steps -= end - start
     shift, factor = scaling.affine()[STEP_ARRAYS.index("actions")]
-    return ((action / steps - shift) * factor).clip(-1, 1), float(reward[0] / steps)
+    space, rows = scaling.spec.action, Draws(0).runs(data, 1, 20_000)[0][0]
+    means = (space.by_dim(action / steps, 0) - shift) * factor
+    means[len(space.amounts) :] = space.encode(data.actions[rows])[:, len(space.amounts) :].mean(0)
+    return means.clip(-1, 1), float(reward[0] / steps)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.acting.policy import Policy
+from cdt_fast.data.spec import Spec
 from cdt_fast.data.store import Dataset
 from cdt_fast.data.stretches import cut, even_cuts
 from cdt_fast.engine import memory
-from cdt_fast.envs.fields import column_names, listing
+from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation import off_policy
 from cdt_fast.evaluation.dynamics import DynamicsModel, Sample
@@ -54,7 +55,7 @@ def verdict(
         "logged_best_reward_mean": _best_mean(log),
     }
     try:
-        sample = _checked_sample(log, split)
+        sample = _checked_sample(log, split, policy.contents.spec)
         from threadpoolctl import threadpool_limits  # the engine itself runs without it
 
         # NumPy's threads would spin while the policy's work, and the other way round.
@@ -86,8 +87,8 @@ def describe_verdict(facts: dict[str, Any]) -> str:
 def _estimate(
     policy: Policy, log: Dataset, sample: Sample, held_out: bool, check: Callable[[], None]
 ) -> dict[str, Any]:
-    model, rollouts = DynamicsModel(log, sample), off_policy.rollouts_of(log, sample)
-    _check_model(log, model)
+    spec, rollouts = policy.contents.spec, off_policy.rollouts_of(log, sample)
+    _check_model(spec, model := DynamicsModel(log, sample, spec.action))
     try:
         needed = memory.acting_bytes(policy.contents.size, 2 * len(rollouts.steps), policy.runtime)
         memory.check_fits(needed, policy.runtime.device, "")
@@ -129,7 +130,10 @@ def _estimate(
     }
 
 
-def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
+def _checked_sample(log: Dataset, split: Dataset | None, spec: Spec) -> Sample:
+    if choices := spec.observation.choices:
+        name = spec.observation.names("observation")[choices[0].columns[0]]
+        raise _UnsupportedError(f"The plant's model predicts only amounts, and {name} is a choice.")
     if split is not None and not split.held_out:
         raise _UnsupportedError(f"Nothing was held out of training. {_ON_ALL}")
     sample, held_out = off_policy.sample_of(log, split or log), split is not None
@@ -143,7 +147,7 @@ def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
             f"{'Training held out' if held_out else 'The log has'} only {found}, and it takes "
             f"{needed}.{advice}"
         )
-    if (inputs := log.observations.shape[1] + log.actions.shape[1]) > MOST_INPUTS:
+    if (inputs := spec.observation.dim + spec.action.dim) > MOST_INPUTS:
         raise _UnsupportedError(
             f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
         )
@@ -159,17 +163,15 @@ def _checked_sample(log: Dataset, split: Dataset | None) -> Sample:
     return sample
 
 
-def _check_model(log: Dataset, model: DynamicsModel) -> None:
-    actions, readings = (
-        np.array(column_names(log.fields(role), getattr(log, f"{role}s").shape[1], role), object)
-        for role in ("action", "observation")
-    )
+def _check_model(spec: Spec, model: DynamicsModel) -> None:
+    readings, names = spec.observation.names("observation"), spec.action.names("action")
+    actions = np.array(names, object)[[*spec.action.amounts, *spec.action.matches[0][:, :1].flat]]
     dictated, fixed = model.action_freedom < LEAST_FREEDOM, np.isnan(model.action_freedom)
     if dictated.any() or fixed.all():
+        names = list(dict.fromkeys(actions[dictated | fixed]))
         raise _UnsupportedError(
-            f"For given readings, the log always has the same "
-            f"{listing(actions[dictated | fixed].tolist())}, so the effect of acting otherwise "
-            "cannot be known. Log some steps with a little noise on the actions."
+            f"For given readings, the log always has the same {listing(names)}, so the effect of "
+            "acting otherwise cannot be known. Log some steps with a little noise on the actions."
         )
     if model.ends_explained < LEAST_ENDS_EXPLAINED:
         raise _UnsupportedError(f"The plant's model cannot foresee when an episode ends. {_CUTS}")

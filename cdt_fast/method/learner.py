@@ -112,7 +112,7 @@ class Learner:
     def critic(self) -> Critic:
         if not self.variant.valued:
             raise InputError(f"variant {self.variant} uses a critic, so it must set valued = True.")
-        return Critic(self.fitted, self.ops)
+        return Critic(self.fitted, self.ops, self.size.choices)
 
     @property
     def steps_done(self) -> Tensor:

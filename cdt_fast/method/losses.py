@@ -37,8 +37,17 @@ def mean(per_step: Tensor, batch: Batch) -> Tensor:
 
 
 def proposed_actions(hidden: Tensor, head: Head) -> Tensor:
-    """â = π_φ(R, s, a): [B, K, A]."""
-    return functional.linear(hidden, head.weight.value, head.bias.value).tanh()
+    """â = π_φ(R, s, a): [B, K, A]. For a choice, it has the probabilities of the options."""
+    amounts, *choices = _by_kind(
+        functional.linear(hidden, head.weight.value, head.bias.value), head
+    )
+    parts = [amounts.tanh()] * bool(amounts.shape[-1]) + [x.softmax(-1) for x in choices]
+    return torch.cat(parts, -1) if choices else parts[0]
+
+
+def _by_kind(x: Tensor, head: Head) -> tuple[Tensor, ...]:
+    """[..., A] -> the amounts, and then each choice's options."""
+    return x.split([x.shape[-1] - sum(head.choices), *head.choices], -1) if head.choices else (x,)
 
 
 def estimated_rewards(hidden: Tensor, head: Head) -> Tensor:
@@ -59,9 +68,14 @@ def reward_loss(hidden: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tenso
 
 @fused
 def action_error(hidden: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor]:
-    """â, and the term of Eq. 2 that α weighs: mean ‖â − a‖²."""
+    """â, and the term of Eq. 2 that α weighs: mean ‖â − a‖², and for each choice −a · log â."""
     proposed = proposed_actions(hidden, head)
-    return proposed, mean((proposed - batch.actions).square().sum(-1), batch)
+    error = _by_kind(proposed - batch.actions, head)[0].square().sum(-1)
+    if head.choices:  # from the logits, since a small probability rounds to 0
+        logits = functional.linear(hidden, head.weight.value, head.bias.value)
+        for z, a in zip(_by_kind(logits, head)[1:], _by_kind(batch.actions, head)[1:], strict=True):
+            error = error - (a * z.log_softmax(-1)).sum(-1)
+    return proposed, mean(error, batch)
 
 
 @fused

@@ -1,12 +1,13 @@
 """The causal transformer that each of a variant's networks is: Figure 1 of the paper."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from cdt_fast.data.spec import Spec
 from cdt_fast.errors import InputError
 from cdt_fast.method.declaration import Network
 from cdt_fast.ops.interface import (
@@ -31,6 +32,8 @@ EVERY_STEP, LAST_STEP = slice(None), slice(-1, None)
 
 @dataclass(frozen=True)
 class Architecture:
+    """Its observations and actions are the networks' vectors: see `data/spec.py`."""
+
     observation_dim: int
     action_dim: int
     context: int
@@ -38,6 +41,14 @@ class Architecture:
     layers: int
     heads: int
     time_steps: int
+    choices: tuple[int, ...] = ()  # how many options each of the action's choices has
+
+    @classmethod
+    def of(cls, spec: Spec, shape: Sequence[int], time_steps: int) -> "Architecture":
+        """`shape` has the context, width, layers and heads."""
+        context, width, layers, heads = shape
+        dims = spec.observation.dim, spec.action.dim
+        return cls(*dims, context, width, layers, heads, time_steps, spec.action.sizes)
 
     @property
     def features(self) -> int:
@@ -116,7 +127,8 @@ class Transformer:
 
         self.size, self.network, self.next_dropout = size, network, next_dropout
         self.run = ops.trunk if ops.runs_whole(size.trunk) else partial(trunk_by_parts, ops)
-        self.head = Head(*named("head", "weight", "bias"))
+        choices = size.choices if network.outputs is None else ()
+        self.head = Head(weights["head.weight"], weights["head.bias"], choices)
         blocks = tuple(
             Block(
                 weights[f"{layer}.attention.norm"],

@@ -63,6 +63,6 @@ def attach(
 def leaves(weights: Any) -> Iterator[Weight]:
     if isinstance(weights, Weight):
         yield weights
-    elif weights is not None:
+    elif isinstance(weights, tuple):
         for part in weights:
             yield from leaves(part)

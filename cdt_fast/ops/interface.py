@@ -108,6 +108,7 @@ class TrunkSize(NamedTuple):
 class Head(NamedTuple):
     weight: Weight  # [outputs, W]
     bias: Weight  # [outputs]
+    choices: tuple[int, ...] = ()  # the last outputs are logits, in groups of these sizes
 
 
 class Read(NamedTuple):

@@ -97,7 +97,7 @@ class ChunkOps(FusedOps):
             return (d_actions,)
 
         read_again = batch.returns_to_go, batch.observations, batch.first_steps, *actions
-        return attach(backward, (out,), actions[:1], weights._replace(packed=None), read_again)[0]
+        return attach(backward, (out,), actions[:1], weights, read_again)[0]
 
     def perceptron(self, x: Tensor, blocks: tuple[Residual, ...]) -> Tensor:
         k, x = self.kernels, x.contiguous()

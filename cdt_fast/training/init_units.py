@@ -10,7 +10,7 @@ from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import column_names, listing
 from cdt_fast.envs.tasks import Task
-from cdt_fast.training.units import Units, fit_levels, sample_rows
+from cdt_fast.training.units import Units, sample_rows, with_levels
 
 # Two logs' extremes always differ a little. Within both of these, actions are clipped.
 SLIGHT_EXCESS, SLIGHT_SHARE = 0.1, 0.05  # of the range; of the steps
@@ -24,6 +24,7 @@ def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFi
     rewards = old if old.reward_std.any() else new
     low, high, clipped = _action_range(data, task, old)
     scaling = Scaling(
+        with_levels(new.spec, _joint_levels(data, policy), task, low, high),
         np.where(wakes, new.observation_mean, old.observation_mean),
         np.where(wakes, new.observation_std, old.observation_std),
         low,
@@ -50,7 +51,6 @@ def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFi
     return dataclasses.replace(
         fitted,
         scaling=scaling,
-        action_levels=fit_levels(_joint_levels(data, policy), task, scaling),
         observation_ranges=_joint_ranges(fitted, policy),
         notes=tuple(notes),
     )
@@ -58,10 +58,10 @@ def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFi
 
 def _joint_levels(data: Dataset, policy: PolicyFile) -> Levels:
     """A short log may show few of an actuator's levels, or few values of a valve."""
-    if not policy.action_levels or data.origin.get("layout", {}).get("continuous_actions"):
+    if not policy.spec.action.levels or data.origin.get("layout", {}).get("continuous_actions"):
         return data.action_levels
     joint, (_, reach) = [], policy.scaling.action_span()
-    for i, (old, new) in enumerate(zip(policy.action_levels, data.action_levels, strict=True)):
+    for i, (old, new) in enumerate(zip(policy.spec.action.levels, data.action_levels, strict=True)):
         if new and not reach[i]:  # it never moved before
             old = (policy.scaling.action_low[i].item(),)
         both = np.union1d(old, new or np.unique(data.actions[:, i])) if old else np.zeros(0)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.fields import describe_fields
+from cdt_fast.envs.fields import describe_fields, listing
 from cdt_fast.training.units import Units
 
 
@@ -37,6 +37,13 @@ def data_notes(data: Dataset, split: Dataset, holdout: float | None) -> list[str
 
 def unit_notes(units: Units, target_return: float | None) -> list[str]:
     notes = list(units.notes)
+    for role, space in units.scaling.spec._asdict().items():
+        names = space.names(role)
+        choices = [
+            f"{listing([names[i] for i in columns], 3)} ({len(options)} options)"
+            for columns, options in space.choices
+        ]
+        notes += [f"choices among the {role}s: {'; '.join(choices[:12])}"] * bool(choices)
     if clipped := units.clipped_actions:
         notes.append(f"{clipped:,} logged action values are clipped to the task's bounds")
     if target_return is not None:

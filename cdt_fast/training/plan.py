@@ -10,7 +10,9 @@ from typing import Any
 
 from cdt_fast.config import Settings, TrainConfig
 from cdt_fast.data.holdout import default_share, hold_out, stretch_steps
+from cdt_fast.data.kinds import find_spec
 from cdt_fast.data.sources import load_dataset, source_name
+from cdt_fast.data.spec import Space, Spec
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import host, memory
 from cdt_fast.envs.simulators import simulator_name
@@ -85,7 +87,9 @@ class Plan:
         self.kernels, self._kernel_notes = self.runtime.kernels_for(trunk)
         if named and settings.eval_episodes:
             simulator_name(named)
-        self._sized(settings, (1, 1), time_steps=1, episodes=0)  # too large for any data
+        self._sized(
+            settings, Spec(Space(1), Space(1)), time_steps=1, episodes=0
+        )  # too large for any data
 
         source = source_name(config.dataset, named.name if named else None) + remark
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
@@ -108,7 +112,8 @@ class Plan:
 
         if task is not None and not saved:
             check_action_units(data, task)
-        units = fit_units(data, task)
+        spec = self.init.spec(data, task) if self.init else find_spec(data, task)
+        units = fit_units(data, task, Spec.from_facts(spec.facts() | saved.get("choices", {})))
         self.units = kept_units(units, data, task, self.init.policy) if self.init else units
         if config.action_error_threshold is None:
             threshold = units.action_error_threshold
@@ -118,11 +123,12 @@ class Plan:
         if self.target_return is None and self._takes_target:
             self.target_return = units.target_return
 
-        dims = self.data.observations.shape[1], self.data.actions.shape[1]
         episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
         episodes = episodes if self.simulator else 0
         time_steps = 1 if self.variant.timeless else units.time_steps
-        self.size, self.bytes_needed = self._sized(settings, dims, time_steps, episodes)
+        self.size, self.bytes_needed = self._sized(
+            settings, units.scaling.spec, time_steps, episodes
+        )
         sources = data.origin["dataset"]
         subject = (
             task.name if task else Path(sources if isinstance(sources, str) else sources[0]).stem
@@ -130,11 +136,11 @@ class Plan:
         self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
 
     def _sized(
-        self, settings: Settings, dims: tuple[int, int], time_steps: int, episodes: int
+        self, settings: Settings, spec: Spec, time_steps: int, episodes: int
     ) -> tuple[Architecture, int]:
         """The networks' size and the run's memory, if there is that much."""
         shape = settings.context, settings.width, settings.layers, settings.heads
-        size = Architecture(*dims, *shape, time_steps)
+        size = Architecture.of(spec, shape, time_steps)
         settings.check_indexable(size.features)
         needed = memory.training_bytes(size, settings, self.runtime)
         needed += memory.acting_bytes(size, episodes, self.runtime)
@@ -156,13 +162,15 @@ class Plan:
 
     def setup(self) -> dict[str, Any]:
         """What the machine decided, and a resumed run must not decide again."""
-        chosen = {"preset": self.preset, "dataset_steps": self.config.dataset_steps}
+        chosen: dict[str, Any] = {"preset": self.preset, "dataset_steps": self.config.dataset_steps}
+        facts = self.units.scaling.spec.facts()
+        chosen["choices"] = {name: x for name, x in facts.items() if name.endswith("choices")}
         return chosen | self._arithmetic | {"kernels": self.kernels}
 
     @property
     def unbiased_books(self) -> bool:
         """On its own tasks the paper lowers the return-to-go by the conservative estimate."""
-        is_papers = self.task is not None and self.task.target_return is not None
+        is_papers = self.task is not None and self.task.is_papers
         return self.variant.conservative and "reward" in self.variant.networks and not is_papers
 
     def provenance(self) -> dict[str, Any]:

@@ -56,13 +56,10 @@ class Policies:
             plan.size,
             plan.units.scaling,
             {name: state[name] for name in names},
-            observation_fields=plan.data.fields("observation"),
-            action_fields=plan.data.fields("action"),
             horizon=plan.task.horizon if plan.task else 0,
             reference_returns=plan.task.reference_returns if plan.task else None,
             longest_episode=plan.log.describe()["length_max"],
             steps_trained=steps_in(state),
             steps_planned=plan.settings.steps,
-            action_levels=plan.units.action_levels,
             observation_ranges=plan.units.observation_ranges,
         )

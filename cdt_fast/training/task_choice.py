@@ -85,8 +85,13 @@ def task_of_policy(what: str, contents: PolicyFile, flag: Env | None) -> Task:
             f"{what} was trained with no task that has an id. Name one with --env, or judge it "
             "from logs with --dataset."
         )
-    size = contents.size
-    task = task.fitted(what, size.observation_dim, size.action_dim, contents.observation_fields)
+    size, (seen, done) = contents.size, contents.spec
+    task = task.fitted(what, seen.width, done.width, seen.fields)
+    if task.action_form != done.form:
+        raise InputError(
+            f"{what} gives actions for a {done.form} space, but {task.env_id} has a "
+            f"{task.action_form} one. Train with that --env."
+        )
     if task.env_id == contents.env:
         references = contents.reference_returns or task.reference_returns
         task = dataclasses.replace(

@@ -1,12 +1,15 @@
 """The scales, sizes and targets that follow from a task and its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from cdt_fast.acting.policy_file import MAX_TIME_STEPS, Ranges
+from cdt_fast.data.kinds import find_spec
 from cdt_fast.data.levels import Levels
 from cdt_fast.data.scaling import Scaling
+from cdt_fast.data.spec import Spec
 from cdt_fast.data.store import Dataset
 from cdt_fast.data.termination import Cause
 from cdt_fast.envs.fields import column_names
@@ -26,13 +29,13 @@ class Units:
     target_origin: str
     action_error_threshold: float
     clipped_actions: int  # logged numbers that lie outside the task's bounds
-    action_levels: Levels
     observation_ranges: Ranges
     notes: tuple[str, ...] = ()
 
 
-def fit_units(data: Dataset, task: Task | None) -> Units:
-    action_dim = data.actions.shape[1]
+def fit_units(data: Dataset, task: Task | None, spec: Spec | None = None) -> Units:
+    """`spec` is that of a policy or a run that goes on. By default the data and the task decide."""
+    spec = spec or find_spec(data, task)
     low, high = data.statistic("actions", "min"), data.statistic("actions", "max")
     clipped = 0
     if task is not None:
@@ -42,18 +45,20 @@ def fit_units(data: Dataset, task: Task | None) -> Units:
             clipped = sum(int(((part < bounds[0]) | (part > bounds[1])).sum()) for part in parts)
         low, high = np.where(np.isfinite(bounds), bounds, np.clip([low, high], *bounds))
 
-    if task is not None and task.target_return is not None:
+    if task is not None and task.is_papers:
         return_scale, time_steps = PAPER_RETURN_SCALE, task.horizon
-        target, origin, threshold = task.target_return, "the paper's", PAPER_THRESHOLD
+        target, origin, threshold = cast(float, task.target_return), "the paper's", PAPER_THRESHOLD
     else:
         # Not only whole episodes' returns: rewards of both signs can cancel in those.
         return_scale = float(max(data.returns_to_go.max(), -data.returns_to_go.min()))
         time_steps = min(int(np.diff(data.episode_starts).max()), MAX_TIME_STEPS)
         target = float(data.episode_returns[~fragments(data)].max())
         origin = "that of the best whole episode"
-        threshold = PAPER_THRESHOLD * action_dim / PAPER_ACTION_DIM
+        parts_scored = len(spec.action.amounts) + len(spec.action.choices)
+        threshold = PAPER_THRESHOLD * parts_scored / PAPER_ACTION_DIM
 
     scaling = Scaling(
+        with_levels(spec, data.action_levels, task, low, high),
         data.statistic("observations", "mean"),
         data.spread("observations"),
         low,
@@ -62,22 +67,22 @@ def fit_units(data: Dataset, task: Task | None) -> Units:
         data.spread("rewards"),
         np.array([return_scale], np.float32),
     )
-    levels = fit_levels(data.action_levels, task, scaling)
     least, most = (data.statistic("observations", x).tolist() for x in ("min", "max"))
     ranges = tuple(zip(least, most, strict=True))
-    return Units(scaling, time_steps, target, origin, threshold, clipped, levels, ranges)
+    return Units(scaling, time_steps, target, origin, threshold, clipped, ranges)
 
 
-def fit_levels(logged: Levels, task: Task | None, scaling: Scaling) -> Levels:
-    """The levels that a policy keeps to, within its actions' bounds.
+def with_levels(
+    spec: Spec, logged: Levels, task: Task | None, low: np.ndarray, high: np.ndarray
+) -> Spec:
+    """With the levels that a policy keeps to, within its actions' bounds.
 
     A task's bounds cannot say that an actuator has levels, so they do not overrule the log: its
     levels are sure to be valid, and what lies between them is not. The paper's tasks have none.
     """
-    if task is not None and task.target_return is not None:
-        return ()
-    columns = zip(logged, scaling.action_low, scaling.action_high, strict=True)
-    return tuple(tuple(np.unique(np.clip(x, low, high)).tolist()) for x, low, high in columns)
+    columns = () if task is not None and task.is_papers else zip(logged, low, high, strict=True)
+    levels = tuple(tuple(np.unique(np.clip(*x)).tolist()) for x in columns)
+    return spec._replace(action=replace(spec.action, levels=levels))
 
 
 def fragments(data: Dataset) -> np.ndarray:

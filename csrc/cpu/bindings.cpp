@@ -67,6 +67,10 @@ struct Argument<const Block*> : BytesArgument<Block> {};
 template <>
 struct Argument<const Residual*> : BytesArgument<Residual> {};
 template <>
+struct Argument<const Choice*> : BytesArgument<Choice> {};
+template <>
+struct Argument<Choices> : StructArgument<Choices, const Choice*, int> {};
+template <>
 struct Argument<Perceptron>
     : StructArgument<Perceptron, Library, bool, const Residual*, int, int, int, int, int> {};
 template <>

@@ -25,12 +25,29 @@ CDT_INLINE void pull_output(float d, const float* x, const float* weight, int wi
   });
 }
 
+int amounts_of(int dim, Choices choices) {
+  for (int group = 0; group < choices.count; ++group) dim -= choices.groups[group].size;
+  return dim;
+}
+
+// Turns logits into probabilities, and returns their cross-entropy against `targets`.
+float softmax(float* z, const float* targets, int size) {
+  float peak = z[0], loss = 0, weight = 0;
+  for (int i = 1; i < size; ++i) peak = greater(z[i], peak);
+  for (int i = 0; i < size; ++i) loss += targets[i] * (peak - z[i]), weight += targets[i];
+  Floats terms{};
+  across(size, [&](auto at) { terms += at.inside(exp_of_negative(at.load(z) - peak)); });
+  const float total = sum(terms);
+  across(size, [&](auto at) { at.store(z, exp_of_negative(at.load(z) - peak) / total); });
+  return loss + weight * __builtin_logf(total);
+}
+
 }  // namespace
 
 void action_forward(int shards, Batch batch, int width, const float* x, const float* weight,
-                    const float* bias, float* actions, float* error) {
+                    const float* bias, Choices choices, float* actions, float* error) {
   const float count = real_steps(batch);
-  const int dim = batch.action_dim, steps = batch.steps;
+  const int dim = batch.action_dim, steps = batch.steps, amounts = amounts_of(dim, choices);
   in_shards(shards, batch.windows, steps * width, [=](int, int64_t begin, int64_t end) {
     for (int64_t window = begin; window < end; ++window) {
       float* out = actions + window * steps * dim;
@@ -38,25 +55,35 @@ void action_forward(int shards, Batch batch, int width, const float* x, const fl
         const float* row = x + (window * steps + step) * width;
         for (int a = 0; a < dim; ++a) out[step * dim + a] = dot(row, weight + a * width, width) + bias[a];
       }
-      across(steps * dim, [&](auto at) {
-        const Floats z = at.load(out), decay = exp_of_negative(2 * (z < 0 ? z : -z));
-        at.store(out, (z < 0 ? decay - 1 : 1 - decay) / (1 + decay));  // tanh
-      });
+      // With no choices, a window's amounts are one unbroken run.
+      const int run = choices.count ? amounts : steps * dim, real = batch.lengths[window] * dim;
+      const float* logged = batch.actions + window * steps * dim;
       Floats squares{};
-      across(batch.lengths[window] * dim, [&](auto at) {
-        const Floats miss = at.load(out) - at.load(batch.actions + window * steps * dim);
-        squares += miss * miss;
-      });
-      error[window] = sum(squares) / count;
+      float surprise = 0;
+      for (int start = 0; start < steps * dim; start += greater(run, dim)) {
+        across(run, [&](auto at) {
+          const Floats z = at.load(out + start), decay = exp_of_negative(2 * (z < 0 ? z : -z));
+          at.store(out + start, (z < 0 ? decay - 1 : 1 - decay) / (1 + decay));  // tanh
+        });
+        across(lesser(run, greater(real - start, 0)), [&](auto at) {
+          const Floats miss = at.load(out + start) - at.load(logged + start);
+          squares += miss * miss;
+        });
+        for (int group = 0, i = start + amounts; group < choices.count; ++group) {
+          const float loss = softmax(out + i, logged + i, choices.groups[group].size);
+          surprise += start < real ? loss : 0, i += choices.groups[group].size;
+        }
+      }
+      error[window] = (sum(squares) + surprise) / count;
     }
   });
 }
 
 void action_backward(int shards, Batch batch, int width, const float* x, Weight weight, Weight bias,
-                     const float* actions, const float* d_actions, const float* d_error,
-                     int64_t d_error_stride, float* d_x) {
+                     Choices choices, const float* actions, const float* d_actions,
+                     const float* d_error, int64_t d_error_stride, float* d_x) {
   const float count = real_steps(batch);
-  const int dim = batch.action_dim, steps = batch.steps;
+  const int dim = batch.action_dim, steps = batch.steps, amounts = amounts_of(dim, choices);
   in_shards(shards, batch.windows * steps, width, [=](int shard, int64_t begin, int64_t end) {
     float* d_weight = open_sink(weight, shard, dim * width);
     float* d_bias = open_sink(bias, shard, dim);
@@ -64,14 +91,25 @@ void action_backward(int shards, Batch batch, int width, const float* x, Weight 
       const int64_t window = row / steps;
       const bool real = row % steps < batch.lengths[window];
       memset(d_x + row * width, 0, 4 * width);
-      for (int a = 0; a < dim; ++a) {
-        const int64_t i = row * dim + a;
-        float d = d_actions ? d_actions[i] : 0;
-        if (real) d += 2 * (actions[i] - batch.actions[i]) * d_error[window * d_error_stride] / count;
-        d *= 1 - actions[i] * actions[i];
+      const float *y = actions + row * dim, *logged = batch.actions + row * dim;
+      const float share = real ? d_error[window * d_error_stride] / count : 0;
+      const auto d_y = [&](int a) { return d_actions ? d_actions[row * dim + a] : 0; };
+      const auto add_output = [&](int a, float d) {
         pull_output(d, x + row * width, weight.value + a * width, width, d_x + row * width,
                     d_weight ? d_weight + a * width : nullptr);
         if (d_bias) d_bias[a] += d;
+      };
+      for (int a = 0; a < amounts; ++a) {
+        add_output(a, (d_y(a) + (real ? 2 * (y[a] - logged[a]) * share : 0)) * (1 - y[a] * y[a]));
+      }
+      for (int group = 0, first = amounts; group < choices.count; ++group) {
+        const int end = first + choices.groups[group].size;
+        float mean = 0, total = 0;
+        for (int a = first; a < end; ++a) mean += y[a] * d_y(a), total += logged[a];
+        for (; first < end; ++first) {
+          const float of_error = real ? (total * y[first] - logged[first]) * share : 0;
+          add_output(first, y[first] * (d_y(first) - mean) + of_error);
+        }
       }
     }
   });

@@ -49,10 +49,10 @@ void add_norm_backward(int shards, int rows, int width, const float* total, Weig
                        const float* d_normed, float* d_stream, float* d_branch);
 
 void action_forward(int shards, Batch batch, int width, const float* x, const float* weight,
-                    const float* bias, float* actions, float* error);
+                    const float* bias, Choices choices, float* actions, float* error);
 void action_backward(int shards, Batch batch, int width, const float* x, Weight weight, Weight bias,
-                     const float* actions, const float* d_actions, const float* d_error,
-                     int64_t d_error_stride, float* d_x);
+                     Choices choices, const float* actions, const float* d_actions,
+                     const float* d_error, int64_t d_error_stride, float* d_x);
 void reward_forward(int shards, Batch batch, int copies, bool fit, int width, const float* x,
                     const float* weight, const float* bias, float* rewards, float* shares);
 void reward_backward(int shards, Batch batch, int copies, bool fit, int width, const float* x,

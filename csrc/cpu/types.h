@@ -29,6 +29,15 @@ struct Batch {
   int windows, steps, observation_dim, action_dim;
 };
 
+// A head's last outputs are logits, in groups that each get a softmax.
+struct Choice {
+  int size;
+};
+struct Choices {
+  const Choice* groups;
+  int count;
+};
+
 // Where matrix products come from: oneDNN's microkernel if it is given, and else MKL's sgemm.
 struct Library {
   using Int = const int*;

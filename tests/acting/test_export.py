@@ -71,7 +71,9 @@ def test_a_bad_observation_gives_nan_actions_and_keeps_the_state(exported, tmp_p
     _, session, arrays = exported(layers=1)
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()  # no path of this machine
     nodes = pytest.importorskip("onnx").load(tmp_path / "policy.onnx").graph.node
-    assert [x.op_type for x in nodes].count("Softmax") == 2  # a third pass is for overrides alone
+    assert [x.op_type for x in nodes].count(
+        "Softmax"
+    ) == 3  # the choice and two passes; a third pass is lazy
     assert "Split" not in [x.op_type for x in nodes]  # ONNX Runtime 1.12 has none for float64
     inputs = {
         "observation": np.float32(arrays["observations"][0]),

@@ -73,7 +73,7 @@ def test_with_a_third_overridden_the_history_is_that_of_the_log(variant, told):
         policy.observe(log["rewards"][t])
 
     data, contents = load_dataset(log, keep_extremes=True), policy.contents
-    batch = empty_batch(data, dataclasses.replace(trainer.plan.settings, batch_size=200))
+    batch = empty_batch(contents.spec, dataclasses.replace(trainer.plan.settings, batch_size=200))
     HostSampler(data, contents.scaling, batch).fill(0, 0)
     rewards = data.rewards if variant == "dt" else policy.estimate_rewards(data)
     to_go = (policy.target_return - (rewards.cumsum() - rewards)) / contents.scaling.return_scale
@@ -156,7 +156,10 @@ def test_a_rare_reading_is_familiar():
 
 def test_an_actuator_gets_its_nearest_level(policy):
     assert policy.action_levels == ((), (0, 1), tuple(FAN.tolist()))
-    free = Policy(dataclasses.replace(policy.contents, action_levels=()), policy.runtime)
+    spec = policy.contents.spec
+    spec = spec._replace(action=dataclasses.replace(spec.action, levels=()))
+    scaling = dataclasses.replace(policy.contents.scaling, spec=spec)
+    free = Policy(dataclasses.replace(policy.contents, scaling=scaling), policy.runtime)
     free.contents.weights["policy.head.bias"].zero_()
     observations, given = plant_log([600], seed=1)["observations"].reshape(6, 100, 3), []
     for rows in observations:
@@ -170,7 +173,7 @@ def test_an_actuator_gets_its_nearest_level(policy):
 def test_levels_outlast_a_tasks_bounds_but_not_the_papers_tasks():
     data, papers = load_dataset(plant_log()), PAPER_TASKS["hopper"]
     own = dataclasses.replace(papers, target_return=None, action_high=(99, 9, 0.5))
-    own, papers = (fit_units(data, x).action_levels for x in (own, papers))
+    own, papers = (fit_units(data, x).scaling.spec.action.levels for x in (own, papers))
     assert (own, papers) == (((), (0, 1), (FAN[0], 0.5)), ())
 
 

@@ -168,7 +168,7 @@ def test_deploying_needs_only_torch_numpy_and_safetensors(run):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors, header: header.update(version=3), "format version 3.*Upgrade"),
+        (lambda tensors, header: header.update(version=4), "format version 4.*Upgrade"),
         (lambda tensors, header: header.update(kind="checkpoint"), "not a cdt_fast policy"),
         (lambda tensors, header: header.update(action_levels=[[0, 1]]), "header is damaged"),
         (lambda tensors, header: header["architecture"].update(heads=5), "header is damaged"),

@@ -20,7 +20,11 @@ st = hypothesis.strategies
 def sampler_for(path, **settings):
     data = load_dataset(path)
     scaling = fit_units(data, None).scaling
-    return data, scaling, HostSampler(data, scaling, empty_batch(data, Settings(**settings)))
+    return (
+        data,
+        scaling,
+        HostSampler(data, scaling, empty_batch(scaling.spec, Settings(**settings))),
+    )
 
 
 def start_rows(seed, step, windows, steps):

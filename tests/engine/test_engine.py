@@ -52,7 +52,7 @@ def traced_steps(logs, monkeypatch):
         kernels.launch = lambda kernel, *args, **options: launches.note(kernel, (args, options))
 
         class Feed:
-            batch = empty_batch(trainer.plan.data, settings, meta)
+            batch = empty_batch(trainer.plan.units.scaling.spec, settings, meta)
 
             def stage(self, step):
                 pass

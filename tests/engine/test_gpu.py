@@ -36,7 +36,7 @@ def test_gpu_feeds_give_the_cpp_samplers_batches(resident, logs):
         feed.draw(clock)
         clock[1:].add_(1)
         seen.append([field.clone() for field in feed.batch])
-    host = HostSampler(*args[:2], empty_batch(trainer.plan.data, trainer.settings))
+    host = HostSampler(*args[:2], empty_batch(args[1].spec, trainer.settings))
     for step, batch in enumerate(seen):
         host.fill(5, step)
         assert all(torch.equal(a.cpu(), b) for a, b in zip(batch, host.batch, strict=True))

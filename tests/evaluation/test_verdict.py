@@ -5,6 +5,7 @@ import pytest
 
 from cdt_fast import Policy, judge, load_dataset
 from cdt_fast.data.holdout import hold_out
+from cdt_fast.data.spec import Space
 from cdt_fast.evaluation import off_policy
 from cdt_fast.evaluation.dynamics import DynamicsModel
 from cdt_fast.evaluation.verdict import _interval
@@ -54,7 +55,7 @@ def test_the_logged_actions_give_back_the_log():
     log = load_dataset(play(0.5, 0.5, count=10, steps=100))
     sample = off_policy.sample_of(log, log)
     actions = iter(log.actions.reshape(10, 100, 1).swapaxes(0, 1))
-    model, places = DynamicsModel(log, sample), sample.starts[:-1]
+    model, places = DynamicsModel(log, sample, Space(1)), sample.starts[:-1]
     readings, past = model.readings[places], model.pasts[places]
     for time, action in enumerate(actions):
         assert readings == pytest.approx(log.observations[places + time], abs=1e-4)
@@ -177,7 +178,7 @@ def write_csv(path, episode):
 TRAIN = (
     "train --dataset may.csv --time-column at --observation-columns level load --action-columns "
     "valve --variant cdt-v --holdout 0.4 --steps 100 --width 16 --layers 1 --context 2 "
-    "--batch-size 32 --learning-rate 0.01 --device cpu"
+    "--batch-size 32 --learning-rate 0.01 --device cpu --critic-steps 1500"
 )
 
 

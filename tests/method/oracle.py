@@ -37,7 +37,8 @@ class CausalTransformer(nn.Module):
 
 
 class Oracle:
-    def __init__(self, settings, observation_dim, action_dim, time_steps):
+    def __init__(self, settings, observation_dim, action_dim, time_steps, choices=()):
+        self.choices, self.amounts = choices, action_dim - sum(choices)
         s = self.settings = settings
         shape = s.width, s.layers, s.heads, time_steps
         inputs = ([] if s.variant == "bc" else [1]) + [observation_dim, action_dim]
@@ -54,9 +55,22 @@ class Oracle:
         self.steps_done = 0
 
     def actions(self, window):
+        amounts, *logits = self.outputs(window)
+        return torch.cat([amounts.tanh(), *(x.softmax(1) for x in logits)], 1)
+
+    def action_error(self, window):
+        amounts, *logits = self.outputs(window)
+        logged, *one_hots = window["actions"].split([self.amounts, *self.choices], 1)
+        error = ((amounts.tanh() - logged) ** 2).sum(1)
+        for x, one_hot in zip(logits, one_hots, strict=True):
+            error = error + nn.functional.cross_entropy(x, one_hot.argmax(1), reduction="none")
+        return error
+
+    def outputs(self, window):
         inputs = [window["returns"][:, None], window["states"], window["actions"]]
         inputs = inputs[1:] if self.settings.variant == "bc" else inputs
-        return self.networks["policy"](inputs, window["first_step"])[:, -2].tanh()  # at s_t
+        outputs = self.networks["policy"](inputs, window["first_step"])[:, -2]  # at s_t
+        return outputs.split([self.amounts, *self.choices], 1)
 
     def rewards(self, window, actions):
         inputs = [window["states"], actions]
@@ -97,7 +111,7 @@ class Oracle:
                 losses["hinge"] = mean(hinge)
             self.descend("reward", sum(losses.values()))
 
-        error = mean(lambda w: ((self.actions(w) - w["actions"]) ** 2).sum(1))
+        error = mean(self.action_error)
         losses["action_error"] = error
         if s.variant == "cdt":
             slack = s.action_error_threshold - error

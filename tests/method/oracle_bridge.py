@@ -41,7 +41,9 @@ def oracle_weights(weights, role, size):
 
 def oracle_like(learner):
     size = learner.size
-    oracle = Oracle(learner.settings, size.observation_dim, size.action_dim, size.time_steps)
+    oracle = Oracle(
+        learner.settings, size.observation_dim, size.action_dim, size.time_steps, size.choices
+    )
     for role in learner.optimizers:
         oracle.networks[role].load_state_dict(oracle_weights(learner.weights(), role, size))
     return oracle

@@ -20,6 +20,7 @@ from tests.helpers import (
     runtime_for,
     shape_for,
     tiny_trainer,
+    with_choices,
     write_hdf5,
 )
 from tests.method.oracle_bridge import oracle_like, oracle_weights, oracle_windows
@@ -44,14 +45,18 @@ def small_learner(runtime, **changes):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("variant", ORACLE_VARIANTS)
+@pytest.mark.parametrize("variant", [*ORACLE_VARIANTS, "cdt with choices"])
 def test_ten_steps_match_the_oracle(variant, backend, logs, monkeypatch):
     """`Engine.step` runs `device_step`: directly on a CPU, as the captured graph on a GPU."""
     flags = backend_flags(backend, monkeypatch) | shape_for(backend)
     if flags["backend"] == "triton" and variant != "cdt":
         flags["layers"] = 1  # the interpreter is slow, and cdt has all of the others' passes
-    trainer = tiny_trainer(logs, variant=variant, **BRISK, **flags)
+    variant, _, has_choices = variant.partition(" ")
+    trainer = tiny_trainer(
+        with_choices() if has_choices else logs, variant=variant, **BRISK, **flags
+    )
     learner = trainer.engine.learner
+    assert learner.size.choices == ((3, 2) if has_choices else ())
     shake(learner)
     start, oracle = trainer.engine.snapshot(), oracle_like(learner)
     for _ in range(10):

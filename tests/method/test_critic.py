@@ -93,7 +93,9 @@ def test_windows_are_drawn_by_the_chances_of_stretches_and_keep_their_time():
     assert data.episode_returns.tolist() == [1, 14, 40, 36]
     data = dataclasses.replace(data, chances=np.array([1, 9, 5, 2]), held_out=(1,))
     scaling, counts = fit_units(whole, None).scaling, np.zeros(14)
-    sampler = HostSampler(data, scaling, empty_batch(data, Settings(batch_size=3_300, context=4)))
+    sampler = HostSampler(
+        data, scaling, empty_batch(scaling.spec, Settings(batch_size=3_300, context=4))
+    )
     for step in range(10):
         sampler.fill(0, step)
         rows = scaling.user_rewards(sampler.batch.rewards[:, 0].numpy()).round().astype(int)

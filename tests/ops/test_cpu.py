@@ -81,8 +81,8 @@ def test_replaying_the_tape_equals_running_the_step(variant, logs):
     flags = {"variant": variant, "dropout": 0.1, "steps": 10}
     replayed, direct = (tiny_trainer(logs, **flags).engine for _ in "ab")
     plain = tiny_trainer(logs, **flags, backend="reference").engine
-    if plain.learner.variant.valued:  # each back end rounds its critic's fit in its own way
-        plain.learner.critic.load(replayed.learner.critic)
+    for name, tensor in plain.learner.fitted.items():  # each back end rounds a fit in its own way
+        tensor.copy_(replayed.learner.fitted[name])
     assert_same_tensors(replayed.snapshot(), plain.snapshot())
     replayed.learner.step = None  # so that it cannot be what runs
     for _ in range(5):

@@ -19,7 +19,7 @@ from tests.helpers import (
     runtime_for,
 )
 
-# Settings, then observations, actions and rows of the time table.
+# Settings, then observations, actions rows of the time table, and any choices among the actions.
 SIZES = {
     "paper": ({"batch_size": 1}, 17, 6, 30),
     "odd": ({"batch_size": 5, "context": 7, "width": 39, "heads": 3}, 19, 17, 9),
@@ -28,6 +28,8 @@ SIZES = {
     "wide": ({"batch_size": 2, "context": 2, "width": 150, "layers": 1}, 70, 33, 4),
     "many windows": ({"batch_size": 270, "context": 1, "width": 16, "layers": 1}, 3, 2, 3),
     "no dropout": ({"batch_size": 4, "context": 10, "width": 64, "dropout": 0.0}, 11, 3, 12),
+    "choices": ({"batch_size": 3, "context": 7, "width": 9, "layers": 1}, 3, 27, 5, (2, 19, 1, 3)),
+    "one choice": ({"batch_size": 3, "context": 3, "width": 8, "layers": 1}, 3, 2, 5, (2,)),
     "bc": ({"batch_size": 3, "context": 3, "width": 8, "variant": "bc"}, 3, 2, 5),
     "dt-r": ({"batch_size": 3, "context": 3, "width": 8, "variant": "dt-r"}, 3, 2, 5),
 }

@@ -98,7 +98,7 @@ def test_levels_and_familiar_readings_cover_both_logs(tmp_path):
     for new, levels in [((1,), (0, 1, 2)), ((2, 3), (0, 1, 2, 3)), (np.arange(20) / 10, ())]:
         data = log(u=speeds(*new), v=speeds(0, 1), a=lambda x: x + 20)
         policy = started(tmp_path / "run", data).policy()
-        assert policy.contents.action_levels == (levels, ())
+        assert policy.contents.spec.action.levels == (levels, ())
     for reading, unfamiliar in [(0, 0), (20, 0), (40, 1)]:
         policy.reset()
         policy.act([reading, 0, 7])

@@ -30,7 +30,7 @@ class CDTV(Variant):
         policy = learner["policy"]
         hidden = policy(batch)
         proposed, error = learner.action_error(hidden.detach(), policy.head, batch)
-        targets = batch.actions + learner.critic.shift(batch.observations, proposed)
+        targets = learner.critic.targets(batch, proposed)
         _, miss = learner.action_error(hidden, policy.head, batch._replace(actions=targets))
         learner.descend("policy", miss)
         return {"action_error": error}

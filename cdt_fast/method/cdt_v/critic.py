@@ -8,7 +8,7 @@ from torch import Tensor
 from cdt_fast.method.cdt_v import perceptron
 from cdt_fast.method.networks import Architecture
 from cdt_fast.ops.autograd import backward
-from cdt_fast.ops.interface import Ops, Weight
+from cdt_fast.ops.interface import Batch, Ops, Weight
 
 
 def blank_critic(size: Architecture) -> dict[str, Tensor]:
@@ -20,6 +20,7 @@ def blank_critic(size: Architecture) -> dict[str, Tensor]:
         for name, weight in perceptron.initial_weights(inputs, 1, generator).items()
     }
     others = {"noise": (size.action_dim,), "gain": (), "bound": ()}
+    others |= {"sharpness": (), "most_weight": ()} if size.choices else {}
     tensors |= {name: torch.zeros(x, dtype=torch.float32) for name, x in others.items()}
     return {f"critic.{name}": x for name, x in tensors.items()}
 
@@ -27,14 +28,37 @@ def blank_critic(size: Architecture) -> dict[str, Tensor]:
 class Critic:
     """V(s), and the advantage A(s, a) of an action over those logged, each in a unit of its own."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], ops: Ops) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], ops: Ops, choices: tuple[int, ...] = ()
+    ) -> None:
         self.tensors = {name.removeprefix("critic."): x for name, x in tensors.items()}
-        self._ops = ops
+        self._ops, self._options = ops, sum(choices)
 
     def network(self, role: str) -> perceptron.Perceptron:
         parts = ((*name.partition("."), x) for name, x in self.tensors.items())
         own = {name: Weight(x) for owner, _, name, x in parts if owner == role}
         return perceptron.Perceptron(own, self._ops)
+
+    def targets(self, batch: Batch, proposed: Tensor) -> Tensor:
+        """The logged actions, with amounts moved uphill and one-hots weighted: [B, K, A]."""
+        if not self._options:
+            return batch.actions + self.shift(batch.observations, proposed)
+        count = proposed.shape[-1] - self._options
+        weighted = batch.actions[..., count:] * self.weight(batch.observations, batch.actions)
+        if not count:
+            return weighted
+        own = torch.cat([proposed[..., :count].detach(), batch.actions[..., count:]], -1)
+        moved = batch.actions + self.shift(batch.observations, own)
+        return torch.cat([moved[..., :count], weighted], -1)
+
+    @torch.no_grad()
+    def weight(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """exp(sharpness × A), within `most_weight` and its inverse: [B, K, 1]."""
+        network, most = self.network("advantage"), self.tensors["most_weight"]
+        weight, bias, _ = network.head
+        hidden = network(torch.cat([observations, actions], -1))
+        advantage = torch.nn.functional.linear(hidden, weight.value, bias.value)
+        return (advantage * self.tensors["sharpness"]).exp().clamp(1 / most, most)
 
     def slope(self, observations: Tensor, actions: Tensor) -> Tensor:
         """∂A/∂a, with each action measured in its logged noise: [B, K, A]."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from cdt_fast.data import stretches
 from cdt_fast.data.draws import Draws, scaled_rows
@@ -20,6 +21,7 @@ from cdt_fast.data.store import Dataset
 from cdt_fast.method.cdt_v import targets
 from cdt_fast.method.cdt_v.critic import Critic, blank_critic
 from cdt_fast.method.cdt_v.least_squares import ROWS, LeastSquares, verify
+from cdt_fast.method.losses import proposed_actions
 from cdt_fast.method.networks import Architecture
 from cdt_fast.method.preparation import Context, Preparation, Tensors
 
@@ -38,9 +40,7 @@ class CriticPreparation(Preparation):
         return stored or tensors | fit.step_size(tensors, data), data
 
     def recipe(self, log: Dataset) -> dict[str, Any]:
-        if len(log.terminated) == len(
-            log.rewards
-        ):  # one-step episodes teach alike however they end
+        if len(log.terminated) == len(log.rewards):  # one step teaches alike, however it ends
             return {}
         return {"ends_checksum": zlib.crc32(log.terminated.tobytes())}
 
@@ -50,8 +50,7 @@ class CriticFit:
         self.data, self.scaling, self.settings, self.compute, self.reporter = context
         self.rounds = math.ceil(self.settings.critic_steps / ROUND_STEPS)
         self.steps = self.settings.critic_steps // self.rounds  # in each round
-        self.observation_dim = self.data.observations.shape[1]
-        self.action_dim = self.data.actions.shape[1]
+        self.observation_dim, self.action_dim = (space.dim for space in self.scaling.spec)
         self._generator = torch.Generator().manual_seed(self.settings.seed)
         self._draws = Draws(self.settings.seed)
 
@@ -119,25 +118,47 @@ class CriticFit:
             clone.fit(observations, both[:, seen:])
 
         observations, both = self._inputs(self._draws.rows(weighted, self.steps * ROWS))
-        cloned, logged = np.tanh(clone.network.answers(observations)), both[:, seen:]
-        variances = np.minimum(np.square(cloned - logged).mean(0), logged.var(0))
-        unexplained = variances.sum() / max(logged.var(0).sum(), 1e-30)
-        typical, longest = targets.step_lengths(self.data, unexplained, self.settings)
-        self.reporter.line(
-            f"{unexplained:.0%} of the variance of the better episodes' actions is noise, so the "
-            f"critic may move an action by up to {longest:.2g} times that noise"
+        x, logged = (
+            torch.from_numpy(y[:, None]).to(device) for y in (observations, both[:, seen:])
         )
-        noise = {"critic.noise": torch.from_numpy(np.sqrt(variances)).to(device)}
-        slope = Critic(tensors | noise, self.compute.ops).slope(
-            *(torch.from_numpy(x[:, None]).to(device) for x in (observations, cloned))
+        with torch.no_grad():
+            cloned = proposed_actions(clone.network(x), clone.network.head)
+        spread = logged.flatten(0, 1).var(0, correction=0)
+        noise = (cloned - logged).square().mean((0, 1)).minimum(spread)
+        count = len(self.scaling.spec.action.amounts)
+        steps = {"critic.noise": functional.pad(noise[:count].sqrt(), (0, len(noise) - count))}
+        critic = Critic(tensors | steps, self.compute.ops)
+
+        def lengths(part: slice, effect: str) -> tuple[float, float]:
+            unexplained = float(noise[part].sum() / spread[part].sum().clamp(min=1e-30))
+            typical, longest = targets.step_lengths(self.data, unexplained, self.settings)
+            if len(noise[part]):
+                self.reporter.line(
+                    f"{unexplained:.0%} of the variance of the better episodes' "
+                    + effect.format(longest, math.exp(longest))
+                )
+            return typical, longest
+
+        moving = (
+            "actions is noise, so the critic may move an action by up to {0:.2g} times that noise"
         )
-        steepness = slope.square().sum(-1).mean().sqrt().clamp(min=1e-12)
-        bound = steepness.new_tensor(longest)
-        return noise | {"critic.gain": typical / steepness, "critic.bound": bound}
+        typical, longest = lengths(slice(count), moving)
+        own = torch.cat([cloned[..., :count], logged[..., count:]], -1)
+        steepness = critic.slope(x, own).square().sum(-1).mean().sqrt().clamp(min=1e-12)
+        steps |= {"critic.gain": typical / steepness, "critic.bound": noise.new_tensor(longest)}
+        if count < self.action_dim:
+            weighing = "choices is chance, so the critic may weigh a choice up to {1:.2g} times"
+            typical, longest = lengths(slice(count, None), weighing)
+            deviation = float(critic.network("advantage").answers(both).std()) + 1e-12
+            steps["critic.sharpness"] = noise.new_tensor(typical / deviation)
+            steps["critic.most_weight"] = noise.new_tensor(math.exp(longest))
+        return steps
 
     def _fit(self, inputs: int, actions: int, rounds: int) -> LeastSquares:
         steps = rounds * self.steps
-        return LeastSquares(inputs, actions, steps, self.settings, self._generator, self.compute)
+        choices = self.scaling.spec.action.sizes if actions else ()
+        settings, generator = self.settings, self._generator
+        return LeastSquares(inputs, actions, steps, settings, generator, self.compute, choices)
 
     def _inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those of V, and those of A."""

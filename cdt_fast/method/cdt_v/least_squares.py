@@ -16,7 +16,7 @@ CLIP = 1.0
 
 
 class LeastSquares:
-    """Fits one number, or with `actions` that many under a tanh."""
+    """Fits one number, or with `actions` that many under a policy's head and its error."""
 
     def __init__(
         self,
@@ -26,6 +26,7 @@ class LeastSquares:
         run: Settings,
         generator: torch.Generator,
         compute: Compute,
+        choices: tuple[int, ...] = (),
     ) -> None:
         ops, device = compute.ops, compute.device
         settings = Settings(
@@ -40,7 +41,7 @@ class LeastSquares:
         initial = perceptron.initial_weights(inputs, actions or 1, generator)
         sharded = {name for name in initial if not name.endswith(("up", "down"))}
         self.optimizer = optimizer = FlatAdamW(initial, sharded, 0, settings, schedule, ops)
-        self.network = network = perceptron.Perceptron(optimizer.weights, ops)
+        self.network = network = perceptron.Perceptron(optimizer.weights, ops, choices)
 
         # One buffer, so that one copy brings a step its inputs and its targets.
         self._rows = schedule.table.new_zeros(ROWS * (inputs + (actions or 1)))

@@ -34,14 +34,16 @@ def initial_weights(inputs: int, outputs: int, generator: torch.Generator) -> di
 class Perceptron:
     """Two MLPs, each followed by a LayerNorm, and the second residual. Then a linear `head`."""
 
-    def __init__(self, weights: Mapping[str, Weight], ops: Ops) -> None:
+    def __init__(
+        self, weights: Mapping[str, Weight], ops: Ops, choices: tuple[int, ...] = ()
+    ) -> None:
         def block(index: int) -> Residual:
             parts = "up", "up_bias", "down", "down_bias", "norm"
             *mlp, bias, norm = (weights[f"{index}.{part}"] for part in parts)
             return Residual(Mlp(*mlp), bias, norm)
 
         self.blocks, self.ops = (block(0), block(1)), ops
-        self.head = Head(weights["head.weight"], weights["head.bias"])
+        self.head = Head(weights["head.weight"], weights["head.bias"], choices)
 
     def __call__(self, x: Tensor) -> Tensor:
         """What the head reads: [B, K, inputs] -> [B, K, WIDTH]."""
@@ -50,7 +52,7 @@ class Perceptron:
     @torch.no_grad()
     def answers(self, inputs: np.ndarray) -> np.ndarray:
         """Of the linear head: [..., inputs] -> [..., outputs]."""
-        weight, bias = (x.value for x in self.head)
+        weight, bias = self.head.weight.value, self.head.bias.value
         rows = torch.from_numpy(inputs).to(weight.device).view(-1, 1, inputs.shape[-1])
         passes = rows.split(ROWS_A_PASS[weight.device.type])
         outputs = torch.cat([torch.nn.functional.linear(self(x), weight, bias) for x in passes])

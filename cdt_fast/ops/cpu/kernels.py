@@ -1,5 +1,6 @@
 """The C++ kernels of `csrc/cpu/`, as `ops.kernels.Kernels`. They take addresses."""
 
+import array
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +30,10 @@ def _attention(io: Attended, read: Read) -> tuple[int, ...]:
     sequences, heads, tokens, _ = softmax.shape
     sizes = sequences, heads, q.shape[1] // heads, tokens
     return (at(q), q.stride(0), at(kv), kv.stride(0), at(softmax), *sizes, *read[:2])
+
+
+def _choices(head: Head) -> tuple[bytes, int]:
+    return array.array("i", head.choices).tobytes(), len(head.choices)
 
 
 def _schedule(schedule: Schedule) -> tuple[int, int, int]:
@@ -182,7 +187,7 @@ class CpuKernels:
         run(
             self._native.action_forward,
             self.shards, batch_fields(batch), x.shape[2], at(x),
-            at(head.weight.value), at(head.bias.value), at(actions), at(error),
+            at(head.weight.value), at(head.bias.value), _choices(head), at(actions), at(error),
         )  # fmt: skip
 
     def action_backward(
@@ -197,8 +202,9 @@ class CpuKernels:
     ) -> None:
         run(
             self._native.action_backward,
-            self.shards, batch_fields(batch), x.shape[2], at(x), *map(weight_fields, head),
-            at(actions), optional(d_actions), at(d_error), d_error.stride(0), at(d_x),
+            self.shards, batch_fields(batch), x.shape[2], at(x), *map(weight_fields, head[:2]),
+            _choices(head), at(actions), optional(d_actions), at(d_error), d_error.stride(0),
+            at(d_x),
         )  # fmt: skip
 
     def reward_forward(
@@ -224,7 +230,7 @@ class CpuKernels:
         run(
             self._native.reward_backward,
             self.shards, batch_fields(batch), len(x) // len(batch.lengths), fit,
-            x.shape[2], at(x), *map(weight_fields, head), at(rewards),
+            x.shape[2], at(x), *map(weight_fields, head[:2]), at(rewards),
             at(d_term), d_term.stride(0), at(d_hinge), d_hinge.stride(0), at(d_x),
         )  # fmt: skip
 
