@@ -70,7 +70,7 @@ class GymnasiumSimulator:
     def __init__(self, task: Task, count: int, seed: int) -> None:
         with old_versions_allowed():
             self._envs = [_make(task) for _ in range(count)]
-        self._fields = task.fields
+        self._fields, self._form = task.fields, task.action_form
         self._successes, self._tells_success = np.zeros(count, bool), False
         for i, env in enumerate(self._envs):
             env.reset(seed=seed + i)
@@ -79,13 +79,19 @@ class GymnasiumSimulator:
         return self._stacked([self._envs[i].reset()[0] for i in envs])
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Step:
-        results = [self._envs[i].step(a) for i, a in zip(envs, actions, strict=True)]
+        results = [self._envs[i].step(self.in_space(a)) for i, a in zip(envs, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         said = [info.get("is_success", info.get("success")) for info in infos]
         self._successes[envs] = [x is not None and np.all(x) for x in said]
         self._tells_success |= any(x is not None for x in said)
         done = np.array(terminated, bool) | np.array(truncated, bool)
         return self._stacked(observations), np.array(rewards, np.float64).reshape(-1), done
+
+    def in_space(self, action: np.ndarray) -> Any:
+        """One copy's action, of the type that its space contains."""
+        if self._form == "discrete":
+            return int(action.item())
+        return action if self._form == "box" else action.astype(self._envs[0].action_space.dtype)
 
     def success_rate(self) -> float | None:
         return float(self._successes.mean()) if self._tells_success else None

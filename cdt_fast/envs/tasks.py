@@ -1,4 +1,4 @@
-"""The paper's three tasks, and any other Gymnasium task with continuous actions."""
+"""The paper's three tasks, and any other Gymnasium task with continuous or discrete actions."""
 
 import contextlib
 import dataclasses
@@ -12,13 +12,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from cdt_fast.config import Env
-from cdt_fast.envs.fields import Fields, leaves
+from cdt_fast.envs.fields import Fields, column_names, leaves
 from cdt_fast.errors import InputError
+
+ActionForm = Literal["box", "discrete", "multi_discrete"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Task:
     make: Callable[[], Any] | None = (
         None  # if it has no id; `env_id` then only names it in messages
     )
+    action_form: ActionForm = "box"  # unless a box, the bounds are the least and greatest id
+    categorical: tuple[int, ...] = ()  # the discrete places of the flat observation
 
     @property
     def action_dim(self) -> int:
@@ -45,7 +49,14 @@ class Task:
         task = self
         if fields and self.fields and set(fields) <= set(self.fields):
             width = sum(width for _, width in fields)
-            task = dataclasses.replace(self, fields=fields, observation_dim=width)
+            own = column_names(self.fields, self.observation_dim, "")
+            discrete = {own[i] for i in self.categorical}
+            places = tuple(
+                i for i, x in enumerate(column_names(fields, width, "")) if x in discrete
+            )
+            task = dataclasses.replace(
+                self, fields=fields, observation_dim=width, categorical=places
+            )
         elif dict(fields).keys() & dict(self.fields).keys():
             raise InputError(
                 f"{what} has the observations {dict(fields)}, but {self.env_id} has "
@@ -180,16 +191,35 @@ def _task_from_function(make: Callable[[], Any]) -> Task:
     return dataclasses.replace(task, make=make)
 
 
+def is_discrete(space: Any) -> bool:
+    from gymnasium import spaces
+
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+
+def _actions(name: str, space: Any) -> tuple[ActionForm, np.ndarray, np.ndarray]:
+    """Their form and bounds."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Discrete):
+        return "discrete", np.array([space.start]), np.array([space.start + space.n - 1])
+    if len(space.shape or ()) == 1:
+        if isinstance(space, spaces.MultiDiscrete):
+            return "multi_discrete", space.start, space.start + space.nvec - 1
+        if isinstance(space, spaces.MultiBinary):
+            return "multi_discrete", np.zeros(space.shape), np.ones(space.shape)
+        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            return "box", space.low, space.high
+    raise InputError(
+        f"--env {name}: its actions are {space}. Supported are Discrete and, with one axis, a Box "
+        "of floats, MultiDiscrete and MultiBinary."
+    )
+
+
 def _described(name: str, sensors: Any, motors: Any, horizon: int | None) -> Task:
     from gymnasium import spaces
 
-    if not (
-        isinstance(motors, spaces.Box)
-        and len(motors.shape) == 1
-        and np.issubdtype(motors.dtype, np.floating)
-    ):
-        raise InputError(f"--env {name}: its actions are {motors}, not a continuous vector.")
-
+    form, low, high = _actions(name, motors)
     parts: dict[str, Any] = {"": sensors}
     if isinstance(sensors, spaces.Dict | spaces.Tuple):
         parts = dict(leaves(sensors.spaces))
@@ -198,6 +228,8 @@ def _described(name: str, sensors: Any, motors: Any, horizon: int | None) -> Tas
     widths = {key: math.prod(shape) for key, shape in shapes.items() if len(shape) <= 1}
     if not widths:
         raise InputError(f"--env {name}: its observations are images or text, not vectors.")
-    bounds = tuple(motors.low.tolist()), tuple(motors.high.tolist())
+    bounds = tuple(map(float, low)), tuple(map(float, high))
     fields = () if "" in widths else tuple(widths.items())
-    return Task(name, name, sum(widths.values()), *bounds, horizon or 0, fields=fields)
+    discrete = np.repeat([is_discrete(parts[key]) for key in widths], list(widths.values()))
+    task = Task(name, name, len(discrete), *bounds, horizon or 0, fields=fields, action_form=form)
+    return dataclasses.replace(task, categorical=tuple(np.flatnonzero(discrete).tolist()))

@@ -24,7 +24,7 @@ class _Noting(GymnasiumSimulator):
         self.actions: list[np.ndarray] = []
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Step:
-        self.actions.append(actions[0])
+        self.actions.append(self.in_space(actions[0]))
         return super().step(actions, envs)
 
 

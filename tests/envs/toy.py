@@ -35,4 +35,24 @@ class Cart(gymnasium.Env):
         return np.full((16, 16, 3), 30 * self.steps % 256, np.uint8)
 
 
+class Switchboard(gymnasium.Env):
+    """It pays for an action that its space contains."""
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+        self.observation_space = spaces.Dict(
+            dials=spaces.MultiDiscrete([3, 4]),
+            heat=spaces.Box(-1, 1, (2,)),
+            lamps=spaces.MultiBinary(2),
+            mode=spaces.Discrete(3, start=5),
+        )
+
+    def reset(self, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        is_own = np.shape(action) == self.action_space.shape and action in self.action_space
+        return self.observation_space.sample(), float(is_own), False, False, {}
+
+
 gymnasium.register("Cart-v0", Cart)

@@ -92,7 +92,7 @@ def test_scores_are_normalised_only_where_d4rl_has_references():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("walker", "no such task"), ("this:Task-v0", "no such task"), ("CartPole-v1", "continuous")],
+    [("walker", "no such task"), ("this:Task-v0", "no such task")],
 )
 def test_an_unusable_task_is_refused(name, message):
     with pytest.raises(InputError, match=message):

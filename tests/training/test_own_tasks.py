@@ -8,6 +8,7 @@ import pytest
 from cdt_fast import Policy, TrainConfig, Trainer, evaluate
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import describe_scores
+from tests.envs.toy import Switchboard
 from tests.helpers import episodes, tiny_trainer
 from tests.training.test_repeating import assert_same_policy
 from tests.training.test_trainer import interrupted
@@ -77,7 +78,7 @@ def test_a_function_makes_the_task_and_a_stored_run_needs_it_again(tmp_path):
         (lambda env=Errand(): env, "a new environment each time"),  # noqa: B008
         (lambda: None, "gave None, not a gymnasium.Env"),
         (lambda seed: Errand(), "called with no arguments"),
-        (lambda: gymnasium.make("CartPole-v1"), "not a continuous vector"),
+        (lambda: Switchboard(gymnasium.spaces.Text(5)), "Supported are Discrete and"),
     ],
 )
 def test_what_makes_no_usable_task_is_refused(env, message):
