@@ -41,9 +41,13 @@ def _picked(data: Dataset, role: str, wanted: list[str], found: list[str]) -> Da
             f"are {listing(found)}. Choose with --{role}-columns, or rename them."
         )
     order, manifest = [places[column] for column in wanted], copy.deepcopy(data.manifest)
-    levels = [manifest["action_levels"]] if role == "action" else []
+    levels = [manifest[x] for x in (f"{role}_levels", f"{role}_strays") if x in manifest]
     for by_column in (*manifest["statistics"][name].values(), *levels):
         by_column[:] = [by_column[i] for i in order]
+    entries = {x["column"]: x for x in manifest.get(f"{role}_categories", ())}
+    manifest[f"{role}_categories"] = [
+        entries[old] | {"column": new} for new, old in enumerate(order) if old in entries
+    ]
     # Runs on a GPU share their copies of the data by its fingerprint.
     recipe = f"{data.fingerprint} {name} {order}"
     manifest["fingerprint"] = hashlib.sha256(recipe.encode()).hexdigest()

@@ -69,9 +69,10 @@ def _lines(facts: dict[str, Any], remarks: list[str]) -> list[str]:
     lines = [f"{label:15}{text}" for label, text in rows.items() if text is not None]
     names = column_names(facts["action_fields"], facts["action_dim"], "action")
     ranges = list(zip(names, facts["action_min"], facts["action_max"], strict=True))
+    choices = {x["column"]: f"one of {x['values']:,} choices" for x in facts["action_categories"]}
     lines += [
-        f"{name:14} from {low:.4g} to {high:.4g}"
-        for name, low, high in ranges[:MOST_ACTIONS_LISTED]
+        f"{name:14} {choices.get(i, f'from {low:.4g} to {high:.4g}')}"
+        for i, (name, low, high) in enumerate(ranges[:MOST_ACTIONS_LISTED])
     ]
     if len(ranges) > MOST_ACTIONS_LISTED:
         lines.append("--json has the other actions' ranges.")

@@ -70,6 +70,8 @@ class Layout:
     """How to read a date like 01/02/2024, if the log does not settle it."""
     sheet: str | None = None
     """A workbook's sheet. * and ? are wildcards. By default the one that has the columns."""
+    categorical_columns: tuple[str, ...] = ()
+    """Observations or actions whose values have no order, such as ids. Words need no flag."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from cdt_fast.data.cache import cached_store, check_room, temporary_store
+from cdt_fast.data.categories import ROLES, Categories, renumbered
 from cdt_fast.data.readers import CHUNK_NUMBERS
 from cdt_fast.data.readers.names import as_typed, unitless
 from cdt_fast.data.store import Chunk, Dataset
+from cdt_fast.data.vocabulary import check_words
 from cdt_fast.data.writer import check_size
 from cdt_fast.envs.fields import Fields, describe_fields
 from cdt_fast.errors import InputError
-
-ROLES = "observation", "action"
 
 
 def joined(parts: Sequence[Dataset], source: str, is_continuous: bool, is_kept: bool) -> Dataset:
@@ -30,13 +30,14 @@ def joined(parts: Sequence[Dataset], source: str, is_continuous: bool, is_kept: 
     orders = [[_matched(first, part, role) for role in ROLES] for part in parts]
     steps, dims = sum(len(x.rewards) for x in parts), list(map(len, orders[0]))
     check_size(source, steps, *dims)
+    words = [_merged(parts, [x[i] for x in orders], role) for i, role in enumerate(ROLES)]
 
     def read() -> Iterator[Chunk]:
         check_room(source, 4 * steps * (sum(dims) + 2))
         for part, order in zip(parts, orders, strict=True):
-            yield from _chunks(part, *order)
+            yield from _chunks(part, order, words)
 
-    facts = _facts(parts)
+    facts = _facts(parts) | {f"{role}_categories": x for role, x in zip(ROLES, words, strict=True)}
     if is_continuous:
         facts["action_levels"] = [[]] * dims[1]
     if not is_kept:
@@ -49,12 +50,31 @@ def joined(parts: Sequence[Dataset], source: str, is_continuous: bool, is_kept: 
     return cached_store(f"joined-{digest[:32]}", source, read, facts)
 
 
-def _chunks(part: Dataset, observed: np.ndarray, acted: np.ndarray) -> Iterator[Chunk]:
-    size = CHUNK_NUMBERS // (len(observed) + len(acted))
+def _merged(parts: Sequence[Dataset], orders: list[np.ndarray], role: str) -> Categories:
+    """All the parts' words, at the first part's places."""
+    merged: Categories = {}
+    for part, order in zip(parts, orders, strict=True):
+        firsts = {int(order[i]): x for i, x in parts[0].categories(role).items()}
+        check_words(part, role, firsts, parts[0].source)
+        for place, words in part.categories(role).items():
+            i = order.tolist().index(place)
+            merged[i] = tuple(sorted({*merged.get(i, ()), *words}))
+    return merged
+
+
+def _chunks(part: Dataset, orders: list[np.ndarray], words: list[Categories]) -> Iterator[Chunk]:
+    def arranged(table: np.ndarray, role: int) -> np.ndarray:
+        table, own = table[:, orders[role]], part.categories(ROLES[role])
+        for i, merged in words[role].items():
+            if merged:
+                table[:, i] = renumbered(table[:, i], own[orders[role][i]], merged)
+        return table
+
+    size = CHUNK_NUMBERS // sum(map(len, orders))
     for start in range(0, len(part.rewards), size):
         observations, actions, rewards, ends, causes, finals = part.chunk(start, start + size)
-        finals = None if finals is None else finals[:, observed]
-        yield Chunk(observations[:, observed], actions[:, acted], rewards, ends, causes, finals)
+        finals = None if finals is None else arranged(finals, 0)
+        yield Chunk(arranged(observations, 0), arranged(actions, 1), rewards, ends, causes, finals)
 
 
 def _matched(first: Dataset, part: Dataset, role: str) -> np.ndarray:

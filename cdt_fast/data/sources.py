@@ -18,6 +18,7 @@ from cdt_fast.data.formats import files_of, read_path
 from cdt_fast.data.joining import joined
 from cdt_fast.data.readers import Reading, minari
 from cdt_fast.data.readers.arrays import read_objects
+from cdt_fast.data.readers.categorical import Key, ReadAgain
 from cdt_fast.data.readers.review import SourceReview
 from cdt_fast.data.store import Chunk, Dataset
 from cdt_fast.envs.tasks import PAPER_TASKS
@@ -79,8 +80,12 @@ def load_dataset(
     has_files, has_builtin = takes_flags(source), any(map(_is_builtin, sources))
     parts = []
     for one in sources:
-        reading = Reading(Layout() if has_files and _is_read(one) else asked, reporter)
-        data = _load(one, env, None if has_builtin and not _is_builtin(one) else steps, reading)
+        own = Layout() if has_files and _is_read(one) else asked
+        size = None if has_builtin and not _is_builtin(one) else steps
+        data, holds_words = None, dict[Key, bool]()
+        while data is None:  # a column changes its kind at most twice
+            with contextlib.suppress(ReadAgain):
+                data = _load(one, env, size, Reading(own, reporter, holds_words=holds_words))
         origin = data.origin or {"dataset": _source_id(one), "layout": asked.stated()}
         parts.append(dataclasses.replace(data, origin=origin))
     if len(parts) == 1:

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cdt_fast import _C
-from cdt_fast.data.levels import Levels, action_levels
+from cdt_fast.data.categories import ROLES, Categories, look_alikes, summary
+from cdt_fast.data.levels import Levels, level_facts
 from cdt_fast.data.termination import Cause, after_lone_done, refined
 from cdt_fast.envs.fields import Fields, column_names, listing
 from cdt_fast.errors import InputError
@@ -24,6 +25,7 @@ MANIFEST = "manifest.json"
 STEP_ARRAYS = ("returns_to_go", "observations", "actions", "rewards")  # in the batch's order
 ARRAYS = (*STEP_ARRAYS, "episode_starts", "end_causes")
 VALUES = STEP_ARRAYS[1:]  # those that a source supplies
+MOST_LISTED = 32
 REMARKS = {
     "ends_from": "episodes are told apart by {}",
     "ordered_by": "the rows were put in order by {}",
@@ -93,6 +95,16 @@ class Dataset:
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""
         return tuple(map(tuple, self.manifest.get(f"{role}_fields", ())))
+
+    def names(self, role: str) -> list[str]:
+        return column_names(self.fields(role), getattr(self, f"{role}s").shape[1], role)
+
+    def categories(self, role: str) -> Categories:
+        """Each categorical column's words, which it holds by their index; none if it holds ids."""
+        return {x["column"]: tuple(x["words"]) for x in self._categorical(role)}
+
+    def _categorical(self, role: str) -> list[dict[str, Any]]:
+        return self.manifest.get(f"{role}_categories", [])
 
     @property
     def action_levels(self) -> Levels:
@@ -177,6 +189,8 @@ class Dataset:
             "true_ends": int(self.terminated.sum()),
             "true_ends_from": self.manifest["true_ends_from"],
             "action_levels": self.action_levels,
+            "action_strays": self.manifest.get("action_strays"),
+            **{f"{role}_categories": self._categorical(role) for role in ROLES},
             "action_min": self.statistic("actions", "min").tolist(),
             "action_max": self.statistic("actions", "max").tolist(),
             "constant_observations": np.flatnonzero(self.spread("observations") == 0).tolist(),
@@ -219,13 +233,27 @@ class Dataset:
         )
         if paid := len(self.payout_rows):
             said.append(f"{paid:,} of the latter pay out on their last row, which a critic counts")
-        names = column_names(self.fields("action"), self.actions.shape[1], "action")
+        for role in ROLES:
+            names = self.names(role)
+            if found := [summary(names[x["column"]], x) for x in self._categorical(role)]:
+                more = f" and {len(found) - MOST_LISTED:,} more" * (len(found) > MOST_LISTED)
+                said.append(f"categorical {role}s: {'; '.join(found[:MOST_LISTED])}{more}")
+            for i, words in self.categories(role).items():
+                if pair := look_alikes(words):
+                    said.append(f"in {names[i]}, {pair[0]!r} and {pair[1]!r} count as two words")
+        names = self.names("action")
         if few := [
             f"{name} ({', '.join(f'{x:g}' for x in levels)})"
             for name, levels in zip(names, self.action_levels, strict=True)
             if levels
         ]:
             said.append(f"only these levels are taken, unless --continuous-actions: {listing(few)}")
+        for i, stray in enumerate(facts.get("action_strays", ())):
+            if stray and self.action_levels[i]:
+                said.append(
+                    f"{stray[0]:,} stray value(s) of {names[i]}, such as {stray[1]:.7g}, are at "
+                    "none of its levels"
+                )
         return said
 
 
@@ -263,7 +291,7 @@ def _migrate(arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
     """Version 1 kept only where episodes end. Version 2 has levels, and which terminated."""
     starts, rewards = arrays["episode_starts"], arrays["rewards"]
     if manifest["version"] == 1:
-        manifest.update(action_levels=action_levels(arrays["actions"]), true_ends_from="inferred")
+        manifest.update(level_facts(arrays["actions"]), true_ends_from="inferred")
         causes = after_lone_done(starts, rewards, manifest["unfinished_steps"])
     else:
         causes = np.where(arrays.pop("terminated"), Cause.TERMINATED, Cause.UNKNOWN)

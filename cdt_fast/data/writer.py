@@ -1,6 +1,7 @@
 """Streams a reader's chunks into a store."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,8 @@ import numpy as np
 
 from cdt_fast.data import store
 from cdt_fast.data.arrangement import Arrangement
-from cdt_fast.data.levels import action_levels
+from cdt_fast.data.categories import ROLES, entries
+from cdt_fast.data.levels import level_facts
 from cdt_fast.data.store import MANIFEST, VALUES, VERSION, Chunk
 from cdt_fast.data.termination import Cause, refined
 from cdt_fast.errors import InputError
@@ -149,7 +151,10 @@ def write_store(
     facts: Mapping[str, Any] | None = None,
     review: Review | None = None,
 ) -> None:
-    """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short."""
+    """Fill an empty folder. Steps after the last end are kept, as an episode that was cut short.
+
+    Among the `facts`, `observation_categories` and `action_categories` are `Categories`.
+    """
     written = _write_values(folder, source, chunks)
     plan = written.arrangement if review is None else review.arrange(written.arrays)
     if plan.order is not None:
@@ -162,6 +167,11 @@ def write_store(
     if plan.final_observations is not None:
         np.save(folder / "final_observations.npy", plan.final_observations)
 
+    facts = dict(facts or {})
+    categories = {role: facts.pop(f"{role}_categories", {}) for role in ROLES}
+    words = [sorted((i, list(x)) for i, x in found.items() if x) for found in categories.values()]
+    if any(words):  # the same codes for other words are other data
+        written.hashes.append(hashlib.sha256(json.dumps(words).encode()))
     manifest = {
         "version": VERSION,
         "fingerprint": store.fingerprint(written.hashes, starts),
@@ -169,8 +179,9 @@ def write_store(
         "statistics": written.statistics,
         "true_ends_from": "stated",
         "has_final_observations": plan.final_observations is not None,
-        "action_levels": action_levels(written.arrays["actions"]),
-        **(facts or {}),
+        **level_facts(written.arrays["actions"], categories["action"]),
+        **{f"{x}_categories": entries(categories[x], written.arrays[f"{x}s"]) for x in ROLES},
+        **facts,
     }
     causes, manifest["payouts"] = refined(plan.causes, starts, rewards, manifest)
     np.save(folder / "end_causes.npy", causes)

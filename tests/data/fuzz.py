@@ -36,6 +36,7 @@ FLAGS = {
     "decimal_comma": [True],
     "time_column": ["time", "step", "index", "obs_x"],
     "missing": ["hold", "drop"],
+    "categorical_columns": ["obs*", "actions", "obs_z", "actions[1]"],
     "cost_column": ["reward", "step"],
     "reward_formula": ["obs_x / step", "rewards * done", lambda log: log["index"]],
 }
@@ -60,6 +61,15 @@ def odd_column(rng):
     odd = [holed, column.astype(str), column[:, None].tolist(), [[1] * x for x in noise]]
     odd += [np.where(noise, column, np.nan), column * 1e300, ROW.astype("M8[s]"), [None] * len(ROW)]
     odd += [[{"a": x} for x in holed], column.astype("f2"), column.astype("u8") - np.uint64(1)]
+    words = np.array(rng.sample(["up", "é", "on", "Bad", "", "2", "nan", "left"], 4))
+    words = words[rng.choice([noise, EPISODE])]
+    odd += [
+        words,
+        words.tolist(),
+        words.astype(object),
+        list(np.c_[words, noise]),
+        np.char.encode(words),
+    ]
     return rng.choice([column, column, column[::-1], rng.choice(odd)])
 
 

@@ -119,3 +119,18 @@ def test_the_mazes_walls_hold_and_its_goal_can_be_reached():
         for _ in range(20):
             place, _, _, _, info = env.step(2 * (corner - place[:2]))
     assert info["is_success"]
+
+
+def test_the_cartpole_log_terminates_where_the_pole_falls():
+    data = load_dataset("builtin:cartpole", steps=1_000)
+    assert (len(data.rewards), data.categories("action")) == (1_000, {0: ()})
+    assert np.array_equal(data.terminated, np.abs(data.final_observations[:, 2]) > np.radians(12))
+    assert data.terminated[:-1].all()
+
+
+def test_the_acrobot_log_times_out_unless_it_swings_up():
+    data = load_dataset("builtin:acrobot", steps=3_000)
+    lengths, is_up = np.diff(data.episode_starts), data.rewards[data.episode_starts[1:] - 1] == 0
+    assert np.array_equal(data.terminated, is_up)
+    assert np.array_equal(data.end_causes == Cause.TIMEOUT, (lengths == 500) & ~is_up)
+    assert np.unique(data.actions).tolist() == [0, 1, 2]

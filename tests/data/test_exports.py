@@ -221,10 +221,10 @@ def test_mending_needs_no_time_column_and_no_drop_is_a_true_end(tmp_path):
     ("column", "message"),
     [
         (np.where(ROW == 3, '"1,5"', "2.5"), "line 5, column obs_z: '1,5' .*--decimal-comma"),
-        (np.array(["Off", "Low", "High"])[ROW % 3], "line 3, column obs_z: 'Low' .*each level"),
+        (np.array(["0", "Low", "On"])[ROW % 3], "line 3, column obs_z: 'Low' .*--categorical-col"),
         (np.where(ROW == 3, "−1.5", "2.5"), "line 5, column obs_z: '−1.5' is not a number"),
         (np.where(ROW == 3, "\uff17", "2.5"), "line 5, column obs_z: '\uff17' is not a number"),
-        (np.full(36, "Ada"), "obs_z: no row of this column has a number"),
+        (np.full(36, "Bad"), "obs_z: no row of this column has a number"),
     ],
 )
 def test_mending_hides_no_misreading(column, message, tmp_path):

@@ -63,12 +63,11 @@ def test_every_format_says_when_it_is_cut_off(name, tmp_path):
 @pytest.mark.parametrize(
     "name", ["plain.npz", "table.csv", "days", "lists.parquet", "protocol4.pkl"]
 )
-def test_many_numbered_choices_are_refused_unless_the_user_says_otherwise(name, tmp_path):
+def test_many_numbered_choices_read_as_one_column_of_their_ids(name, tmp_path):
     path = saved(
         name, tmp_path, ARRAYS | {"actions": np.arange(len(ARRAYS["rewards"]))[:, None] % 9}
     )
-    with pytest.raises(InputError, match=r"discrete.*--continuous-actions"):
-        load_dataset(path)
+    assert load_dataset(path).actions.tolist() == [[i % 9] for i in range(sum(LENGTHS))]
     assert load_dataset(path, continuous_actions=True).actions.max() == 8
 
 

@@ -187,7 +187,7 @@ def test_levels_are_the_same_in_every_format(name, tmp_path):
         (ROW % 3 / 2, (0, 0.5, 1)),
         (np.array([20.0, 35.5, 20.0, 50.0])[ROW // 9], ()),
         (41 + ROW % 3, ()),
-        (np.where(ROW == 7, 37.2, ROW % 2 * 100), ()),
+        (np.where(ROW == 7, 37.2, ROW % 2 * 100), (0, 100)),
         (0 * ROW, ()),
         (np.where(ROW % 2, "ON", "off"), (0, 1)),
         (np.where(ROW % 2, "Open", "Closed"), (0, 1)),

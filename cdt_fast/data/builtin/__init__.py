@@ -35,7 +35,10 @@ SMALL_SETS = {
     "process": ("cdt_fast/Process-v0", 100_000),
     "maze": ("cdt_fast/Maze-v0", 100_000),
     "pendulum": ("Pendulum-v1", 100_000),
+    "cartpole": ("CartPole-v1", 100_000),
+    "acrobot": ("Acrobot-v1", 200_000),
 }
+DISCRETE_SETS = "cartpole", "acrobot"
 
 
 def builtin_name(source: str, env: str | None) -> str:
@@ -70,7 +73,9 @@ def _small(name: str, asked: int | None) -> Dataset:
         return getattr(importlib.import_module(f"{__name__}.{name}"), f"record_{name}")(steps)
 
     source = builtin_name(f"builtin:{name}", None)
-    return cached_store(f"{name}-v0-{steps}", source, read, {"task": {"env_id": env_id}})
+    choices = {0: ()} if name in DISCRETE_SETS else {}
+    facts = {"task": {"env_id": env_id}, "action_categories": choices}
+    return cached_store(f"{name}-v0-{steps}", source, read, facts)
 
 
 def _recorded(task: Task, quality: str, steps: int, reporter: Reporter) -> Dataset:

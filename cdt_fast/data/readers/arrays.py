@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from cdt_fast.config import Layout
 from cdt_fast.data import readers
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.columns import Columns, choose_columns, successors
@@ -16,7 +15,7 @@ from cdt_fast.data.readers.names import plain
 from cdt_fast.data.readers.offsets import WithoutClosingRows, ends_from_offsets
 from cdt_fast.data.readers.row_metadata import SourceLocation
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
-from cdt_fast.data.readers.text_values import MOST_UNIT_ROWS, unit_rows
+from cdt_fast.data.readers.text_values import HEAD_ROWS, unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.envs.fields import leaves
 from cdt_fast.errors import InputError
@@ -62,7 +61,7 @@ def read_objects(where: str, content: Any, reading: Reading) -> Iterator[Chunk]:
         return read_rows(where, rows, columns, reading, table)
     units = 0
     if table:
-        units = unit_rows({x: list(named[x].iloc[:MOST_UNIT_ROWS]) for x in columns.used}, columns)
+        units = unit_rows({x: list(named[x].iloc[:HEAD_ROWS]) for x in columns.used}, columns)
         named = {name: x.iloc[units:] for name, x in named.items()}
         reading.count("unit_rows", units)
     return read_arrays(where, named, reading, table=table, first_row=units)
@@ -144,7 +143,7 @@ def read_arrays(
     if not (reading.flags_end_episodes or layout.end_flags):
         columns = columns._replace(flags=[], outcomes=columns.flags + columns.outcomes)
     arrays = {name: opener(f"{where}: {name}", named[name]) for name in columns.values}
-    arrays = {name: _from_text(x, name, columns, layout, location) for name, x in arrays.items()}
+    arrays = {name: _from_text(x, name, columns, reading, location) for name, x in arrays.items()}
     _check_kinds(where, arrays, columns)
     # A formula's columns may be observed ones, which can have a row more than there are steps.
     steps = arrays[columns.actions[0] if columns.formula else columns.reward].shape[0]
@@ -156,7 +155,7 @@ def read_arrays(
         with contextlib.suppress(*[InputError] * (is_optional and name not in columns.chosen)):
             array = opener(f"{where}: {name}", named[name])
             if name not in (*columns.labels, *columns.instant):
-                array = _from_text(array, name, columns, layout, location)
+                array = _from_text(array, name, columns, reading, location)
             evidence[name] = _as_ticks(array) if name in columns.clocks else array
             is_flag = name in columns.flags + columns.outcomes
             if is_one_episode and is_flag and array.shape == () and array.dtype.kind in "fiub":
@@ -171,7 +170,7 @@ def read_arrays(
     _check_kinds(where, evidence, columns)
     arrays |= evidence
 
-    later = {} if table else _next_observations(where, named, opener, columns, arrays)
+    later = {} if table else _next_observations(location, named, opener, columns, arrays, reading)
     for name, array in arrays.items():
         # An episode may come with the observation that followed its last action.
         spare = array.shape[0] - steps if name in observed else 0
@@ -207,14 +206,21 @@ def read_arrays(
 
 
 def _next_observations(
-    where: str, named: Mapping[str, Any], opener: Opener, columns: Columns, arrays: dict[str, Any]
+    location: SourceLocation,
+    named: Mapping[str, Any],
+    opener: Opener,
+    columns: Columns,
+    arrays: dict[str, Any],
+    reading: Reading,
 ) -> dict[str, Any]:
     """Arrays such as `next_observations`, under the names of those that they follow."""
     found = {}
     for name in columns.observations:
         if other := successors(tuple(named)).get(plain(name)):
             with contextlib.suppress(InputError):  # the steps do not need it
-                array = opener(f"{where}: {other}", named[other])
+                array = opener(f"{location.where}: {other}", named[other])
+                if reading.categorical.has_words(name) and array.shape == arrays[name].shape:
+                    array = _from_text(array, name, columns, reading, location)
                 if array.shape == arrays[name].shape and array.dtype.kind in "fiub":
                     found[name] = array
     return found
@@ -263,22 +269,32 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
 
 
 def _from_text(
-    array: Any, name: str, columns: Columns, layout: Layout, location: SourceLocation
+    array: Any, name: str, columns: Columns, reading: Reading, location: SourceLocation
 ) -> Any:
     """An array that has text in it is read as a file's column would be."""
-    if type(array) is not np.ndarray or array.dtype.kind not in "OU" or not array.shape:
+    has_words, kind = reading.categorical.has_words(name), array.dtype.kind
+    if (has_words or kind in "OSTU") and array.shape and columns.role(name):
+        array = array[:] if kind in "SU" else array[:].astype(object)  # a file's is read only now
+        array = np.where(array.mask, None, array.data) if np.ma.is_masked(array) else array
+    elif type(array) is not np.ndarray or kind not in "OU" or not array.shape:
         return array
-    if array.dtype.kind == "O" and str not in set(map(type, array.ravel())):
-        return _as_numbers(array)
+    kinds = set(map(type, array.ravel())) if array.dtype.kind == "O" else {str}
+    if not any(issubclass(x, str | bytes) for x in kinds):
+        array = _as_numbers(array)
+        if not has_words or array.dtype.kind == "O":
+            return array
     from cdt_fast.data.readers import cells  # it needs Arrow, which is slow to import
 
-    text, is_value = cells.as_text(array.ravel()), name in columns.values
+    text, layout, is_value = cells.as_text(array.ravel()), reading.layout, name in columns.values
+    text = cells.without_nones(
+        cells.coded(text, name, range(len(array)), columns, location, reading)
+    )
     try:
         return cells.to_numpy(cells.numbers_of(text, layout, is_value)).reshape(array.shape)
     except ValueError:
         if name not in columns.numbers:
             return array
-        index, cause = cells.first_fault(text, layout, is_value)
+        index, cause = cells.first_fault(text, layout, name, columns)
         raise location.fault(index // _width(array), name, cause) from None
 
 

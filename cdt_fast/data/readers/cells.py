@@ -1,6 +1,7 @@
 """From Arrow's columns, which all tables give, to blocks of numbers."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cdt_fast.config import Layout
+from cdt_fast.data.readers import Reading
+from cdt_fast.data.readers.categorical import MOST_VALUES, is_numeral, too_many
 from cdt_fast.data.readers.columns import Columns
 from cdt_fast.data.readers.row_metadata import SourceLocation
-from cdt_fast.data.readers.text_values import IMPUTE, MOST_UNIT_ROWS, STATES, STATUS, WORDS
+from cdt_fast.data.readers.steps import column_name
+from cdt_fast.data.readers.text_values import (
+    DECLARE,
+    HEAD_ROWS,
+    IMPUTE,
+    NUMBER,
+    STATES,
+    STATUS,
+    WORDS,
+    is_word,
+)
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 LIKE_A_NUMBER = (
     r"^[^a-z\[]{0,6}(\d|\xef\xbc[\x90-\x99])"  # in bytes: any sign, and full-width digits
 )
@@ -33,22 +45,76 @@ def text_of(cell: pa.Scalar) -> str:
 
 
 def as_text(objects: np.ndarray) -> pa.Array:
-    """A data frame's column of text or of mixed things."""
+    """A data frame's column of text or of mixed things. What stands for nothing is blank."""
+    if objects.dtype.kind == "O":
+        return pa.array(list(map(_as_bytes, objects)), pa.binary()).view(pa.string())
     texts = pa.array(
         np.char.encode(objects.astype(str), errors="replace")
         if objects.dtype.kind != "S"
         else objects
     )
-    texts = texts.view(pa.string())
+    return texts.view(pa.string())
+
+
+def _as_bytes(cell: Any) -> bytes:
+    if isinstance(cell, bytes):
+        return cell
+    is_blank = type(cell).__name__ in ("NoneType", "NAType", "NaTType")
+    return b"" if is_blank else str(cell).encode(errors="replace")
+
+
+def without_nones(texts: pa.Array) -> pa.Array:
+    """Among numbers, these are what `astype(str)` has made of blanks."""
     return pc.if_else(pc.is_in(texts, pa.array(["None", "<NA>", "NaT"])), "", texts)
+
+
+def coded(
+    cells: pa.Array,
+    name: str,
+    rows: range,
+    columns: Columns,
+    location: SourceLocation,
+    reading: Reading,
+) -> pa.Array:
+    """With the digits of its code in place of each word. Columns of numbers stay as they are."""
+    known, width, parts = reading.categorical, len(cells) // max(len(rows), 1), {}
+    if not (is_text(cells.type) or known.has_words(name)):
+        return cells
+    for i in range(width):
+        key = name, i
+        if known.verdicts.get(key) is False:
+            continue
+        if (role := columns.role(name)) is None or name in columns.terms:
+            break
+        is_declared = columns.is_declared(key)
+        if not is_declared and is_numeral(text_of(cells[i])):  # spares a look at the others
+            known.settle(key)
+            continue
+        column = cells[i::width].cast(pa.large_string()).fill_null("").dictionary_encode()
+        texts = [text_of(x).rstrip("\0 ") for x in column.dictionary]  # as fixed widths are padded
+        codes = known.codes(key, texts, is_declared, not (reading.meta.rows or rows.start))
+        if codes is None:
+            continue
+        if garbled := next((j for j, x in enumerate(texts) if "\ufffd" in x), -1) + 1:
+            row = rows[pc.index(column.indices, garbled - 1).as_py()]
+            cause = f"{texts[garbled - 1][:40]!r} is not UTF-8. Name a CSV's with --encoding."
+            raise location.fault(row, column_name(name, i, width), cause)
+        if len(known.words[key]) > MOST_VALUES[role]:
+            row = rows[pc.index(column.indices, codes.index(MOST_VALUES[role])).as_py()]
+            raise location.fault(row, column_name(name, i, width), too_many(role))
+        parts[i] = pa.array(codes, pa.int32()).cast(pa.string()).take(column.indices)
+    if not parts:
+        return cells
+    by_column = [
+        parts[i] if i in parts else cells[i::width].cast(pa.string()) for i in range(width)
+    ]
+    return pa.concat_arrays(by_column).take(np.arange(len(cells)).reshape(width, -1).T.ravel())
 
 
 def head_of(cells: Mapping[str, pa.Array]) -> dict[str, list[Any]]:
     """The rows that may hold units."""
     return {
-        name: [
-            text_of(x) if is_text(x.type) or not x.is_valid else x for x in column[:MOST_UNIT_ROWS]
-        ]
+        name: [text_of(x) if is_text(x.type) or not x.is_valid else x for x in column[:HEAD_ROWS]]
         for name, column in cells.items()
     }
 
@@ -58,12 +124,15 @@ def block_of(
     columns: Columns,
     location: SourceLocation,
     rows: range,
-    layout: Layout,
+    reading: Reading,
 ) -> dict[str, Any]:
     """Each array has the same number of cells for each row."""
+    layout = reading.layout
     block, faults, comma = {}, [], layout.decimal_comma
     numbers, values = set(columns.numbers), set(columns.values)
     for name, column in cells.items():
+        if name in values:
+            column = coded(column, name, rows, columns, location, reading)
         try:
             if name in numbers:
                 column = numbers_of(column, layout, name in values)
@@ -75,7 +144,7 @@ def block_of(
             else:
                 column = _ticks(column, comma, columns.is_hint(name))
         except pa.ArrowInvalid:
-            index, cause = first_fault(column, layout, name in values)
+            index, cause = first_fault(column, layout, name, columns)
             faults.append((index * len(rows) // len(column), name, cause))
             continue
         block[name] = to_numpy(column).reshape(len(rows), -1)
@@ -172,8 +241,19 @@ def _ticks(cells: pa.Array, comma: bool, is_hint: bool) -> pa.Array:
     return cells if pa.types.is_primitive(cells.type) else pa.nulls(len(cells), pa.float64())
 
 
-def first_fault(cells: pa.Array, layout: Layout, is_value: bool) -> tuple[int, str]:
+def _has_many_words(cells: pa.Array) -> bool:
+    """More than could be bad readings."""
+    texts = [
+        text_of(x).lower() for x in cells.take(np.arange(0, len(cells), len(cells) // 500 + 1))
+    ]
+    others = [x for x in texts if not (is_numeral(x) or x in WORDS or x in STATES)]
+    has_no_number = len(others) == len(texts) and len(set(others)) > 1
+    return has_no_number or sum(map(is_word, others)) > max(len(texts) / 10, 1)
+
+
+def first_fault(cells: pa.Array, layout: Layout, name: str, columns: Columns) -> tuple[int, str]:
     """The index of the first cell that is not a number, and what to tell the user."""
+    is_value = name in columns.values
     comma, imputes = layout.decimal_comma, is_value and layout.missing != "refuse"
     spelled = _spelled_out(pc.ascii_trim_whitespace(_with_points(cells, comma)), imputes)
     low, high = 0, len(cells)
@@ -186,7 +266,15 @@ def first_fault(cells: pa.Array, layout: Layout, is_value: bool) -> tuple[int, s
             high = middle
     text, advice = text_of(cells[low])[:40], "Write plain numbers, such as -1234.5."
     if not _matches(spelled[low : low + 1], LIKE_A_NUMBER)[0].as_py() and is_value:
-        advice = "If it is a level, write each level as a number." if imputes else IMPUTE
+        may_be_words = name not in columns.terms
+        if imputes or _has_many_words(cells):
+            advice = DECLARE if may_be_words else "A reward is made of numbers only."
+        else:
+            advice = f"{IMPUTE} {DECLARE}" if may_be_words else IMPUTE
+    elif columns.role(name) and re.fullmatch(r"\d+[^\W\d]+", text):  # such as 2nd, or 5kg
+        advice = f"{advice} {DECLARE}"
+    elif (role := columns.role(name)) and re.match(r"\d+([-/:]\d+){2}|\d\d?:\d\d", text):
+        advice = f"If it is a time, leave it out of --{role}-columns; --time-column takes times."
     elif comma:
         advice = "With --decimal-comma, write plain numbers such as -1234,5."
     elif "," in text:

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cdt_fast.config import NONE, Layout, flag
@@ -76,6 +76,15 @@ class Columns(NamedTuple):
     chosen: list[str]  # the evidence that the user named, which must then be sound
     instant: list[str]  # the user's time column, or a date and a time of day
     formula: Formula | None = None
+    categorical: tuple[tuple[str, int | None], ...] = ()  # as declared: a name, and a place or all
+
+    def is_declared(self, key: tuple[str, int]) -> bool:
+        return key in self.categorical or (key[0], None) in self.categorical
+
+    def role(self, name: str) -> str | None:
+        if name in self.observations:
+            return "observation"
+        return "action" if name in self.actions else None
 
     @property
     def terms(self) -> list[str]:
@@ -173,6 +182,8 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
 
     evidence = flags, starts, episode, workers, step, time, outcomes, offsets
     columns = Columns(observations, actions, "".join(reward), *evidence, chosen, instant)
+    declared = _declared(layout.categorical_columns, [*observations, *actions], table)
+    columns = columns._replace(categorical=tuple(declared))
     # A cost, such as the power drawn, may be observed too.
     once = values[:-1] if layout.cost_column and values[-1] in values[:-1] else values
     seen = set()
@@ -182,6 +193,32 @@ def _choose(names: tuple[str, ...], layout: Layout, table: bool) -> Columns:
             raise InputError(f"the {finder.kind} {name} {cause}.")
         seen.add(name)
     return columns
+
+
+def _declared(
+    patterns: Sequence[str], names: list[str], table: bool
+) -> Iterator[tuple[str, int | None]]:
+    """Besides what other flags take: `actions[1]`, and `actions` for all that are so named."""
+    finder = _Finder(names, table)
+
+    def find(pattern: str) -> list[str]:
+        roots = next((x for x in (OBSERVATIONS, ACTIONS) if plain(pattern) in x[:5]), ())
+        usual = [x for x in names if re.split(r"[_\d]", plain(x))[0] in roots]
+        return finder.matches(pattern) or usual
+
+    for pattern in patterns:
+        part = re.fullmatch(r"(.+?)(?:\[(\d{1,9}|\*)\]| column (\d{1,9}))", pattern)
+        if found := find(pattern):
+            yield from ((name, None) for name in found)
+        elif part and len(found := find(part[1])) == 1:
+            yield found[0], None if part[2] == "*" else int(part[2] or part[3])
+        elif "," in pattern:
+            yield from _declared([x.strip() for x in pattern.split(",")], names, table)
+        else:
+            raise InputError(
+                f"--categorical-columns {pattern} is none of the observations and actions, which "
+                f"are {listing(names)}."
+            )
 
 
 def choose_columns(
@@ -261,7 +298,7 @@ class _Finder:
     def named(self, patterns: Sequence[str], option: str) -> list[str]:
         chosen = []
         for pattern in patterns:
-            if found := self._matches(pattern):
+            if found := self.matches(pattern):
                 chosen += found
             elif "," in pattern:
                 chosen += self.named([part.strip() for part in pattern.split(",")], option)
@@ -269,7 +306,7 @@ class _Finder:
                 raise self.missing(pattern, option)
         return chosen
 
-    def _matches(self, pattern: str) -> list[str]:
+    def matches(self, pattern: str) -> list[str]:
         def spelled(name: str) -> bool:
             return as_typed(pattern) in (as_typed(name), as_typed(short(name)))
 

@@ -159,7 +159,7 @@ class Table:
             self.lines.add(start, lines)
             used = {name: cells[i] for name, i in self.index.items()}
             block = block_of(
-                used, self.columns, self.location, range(start, start + len(lines)), self.layout
+                used, self.columns, self.location, range(start, start + len(lines)), self.reading
             )
             if not (start or comma):
                 self._check_points(cells)

@@ -11,7 +11,6 @@ import h5py
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_arrays
 from cdt_fast.data.readers.names import by_number
-from cdt_fast.data.readers.steps import discrete_actions
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -25,10 +24,12 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
                 raise InputError(f"{path}: this is part of a Minari dataset. Name its folder.")
             discrete = file.get("discrete_action")  # d3rlpy 1 says so itself
             is_marked = isinstance(discrete, h5py.Dataset) and discrete.shape == () and discrete[()]
-            if is_marked and not reading.layout.continuous_actions:
-                raise discrete_actions(str(path), "marked discrete_action")
-
             episodes = _d3rlpy_episodes(path, file) if "num_episodes" in file else []
+            if episodes and "actions" in episodes[0][1]:  # d3rlpy 2 keeps their type
+                is_marked = _open(f"{path}: actions", episodes[0][1]["actions"]).dtype.kind in "iu"
+            if is_marked and not reading.layout.continuous_actions:
+                reading.categorical.stated.add("actions")
+
             if not episodes and "observations" not in file:
                 episodes = _episode_groups(file.get("data")) or _episode_groups(file)
             for name, members in episodes:

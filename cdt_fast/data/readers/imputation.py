@@ -15,6 +15,7 @@ class Signal(NamedTuple):
     name: str
     role: str  # observations, actions or rewards
     values: np.ndarray  # [rows], in the source's order; NaN where bad. Holding writes to it
+    is_categorical: bool = False
 
 
 def impute(
@@ -23,11 +24,11 @@ def impute(
     """A value is held only within an episode. A row with nothing to hold is dropped."""
     rows, starts, counts = plan.rows, plan.starts, {}
     is_dropped = np.zeros(len(rows), bool)
-    for name, role, column in signals:
+    for name, role, column, is_categorical in signals:
         values = column[rows]
         if np.isnan(values).all():
             raise reading.meta.fault(int(rows[0]), name, "no row of this column has a number.")
-        if not reading.layout.keep_extremes:
+        if not (reading.layout.keep_extremes or is_categorical):
             values[coded_rows(role, values, starts)] = np.nan
         bad = np.flatnonzero(np.isnan(values))
         if not len(bad):

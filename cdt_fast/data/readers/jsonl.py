@@ -63,16 +63,24 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, pa.Array]:
         try:
             columns[name] = pa.array(cells)
         except (pa.ArrowException, OverflowError, UnicodeError):  # of mixed types
-            texts = [b"" if x is None else str(x).encode(errors="replace") for x in cells]
-            columns[name] = pa.array(texts, pa.string())
+            if all(isinstance(x, list) for x in cells):
+                texts = [list(map(_text, x or ())) for x in cells]
+                columns[name] = pa.array(texts, pa.list_(pa.string()))
+            else:
+                columns[name] = pa.array(list(map(_text, cells)), pa.string())
     return columns
+
+
+def _text(cell: Any) -> bytes:
+    return b"" if cell is None else str(cell).encode(errors="replace")
 
 
 def _joined(blocks: list[dict[str, pa.Array]]) -> pa.Table:
     """A key that has text in one block is text in all."""
-    texts = {name for block in blocks for name, x in block.items() if x.type == pa.string()}
+    kinds = pa.string(), pa.list_(pa.string())
+    texts = {name: x.type for block in blocks for name, x in block.items() if x.type in kinds}
     tables = [
-        pa.table({name: x.cast(pa.string()) if name in texts else x for name, x in block.items()})
+        pa.table({name: x.cast(texts.get(name, x.type)) for name, x in block.items()})
         for block in blocks
     ]
     return pa.concat_tables(tables, promote_options="permissive")

@@ -17,6 +17,8 @@ from cdt_fast.data.download_errors import root_cause
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_episodes
 from cdt_fast.data.store import Chunk
+from cdt_fast.envs.fields import leaves
+from cdt_fast.envs.tasks import is_discrete
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
 
@@ -92,6 +94,12 @@ def read(folder: Path, reading: Reading) -> Iterator[Chunk]:
             )
         reading.facts["task"] = _task(metadata)
         storage = MinariStorage.read(folder)
+        spaces = {"observations": storage.observation_space}
+        if not reading.layout.continuous_actions:
+            spaces["actions"] = storage.action_space
+        reading.categorical.stated.update(
+            name for name, space in leaves(_without_tuples(spaces)) if is_discrete(space)
+        )
         episodes = storage.get_episodes(range(storage.total_episodes))
         yield from read_episodes(str(folder), map(_without_tuples, episodes), reading)
     except InputError:
@@ -105,6 +113,7 @@ def read(folder: Path, reading: Reading) -> Iterator[Chunk]:
 
 def _without_tuples(tree: Any) -> Any:
     """The parts of a Tuple space get their positions as keys."""
+    tree = getattr(tree, "spaces", tree)
     if isinstance(tree, tuple | dict):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree)
         return {key: _without_tuples(value) for key, value in items}

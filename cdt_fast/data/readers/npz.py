@@ -14,6 +14,7 @@ import numpy as np
 from cdt_fast.data.cache import scratch_folder
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.arrays import read_arrays
+from cdt_fast.data.readers.categorical import ReadAgain
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -27,7 +28,7 @@ def read(path: Path, reading: Reading) -> Iterator[Chunk]:
             named = {name.removesuffix(".npy"): name for name in names}
             opener = functools.partial(_Member, archive)
             yield from read_arrays(str(path), named, reading, opener=opener)
-    except InputError:
+    except (InputError, ReadAgain):
         raise
     except Exception as error:  # what zipfile and NumPy raise for damage is not specified
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -49,8 +50,8 @@ class _Member:
         self._size = self._offset + math.prod(self.shape) * self.dtype.itemsize
         if self.dtype.hasobject:
             raise InputError(
-                f"{place} is a pickled object, which could run code. Save arrays of numbers; "
-                "a dictionary's go under names like observations/position."
+                f"{place} is a pickled object, which could run code. Save arrays of numbers or "
+                "of str; a dictionary's go under names like observations/position."
             )
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Rounding:
         self._sums = self._sums + np.stack([both.sum(1), np.einsum("krc,krc->kc", both, both)])
         self._count += len(exact)
 
-    def first_loss(self) -> tuple[int, float, float] | None:
+    def first_loss(self, exempt: Collection[int]) -> tuple[int, float, float] | None:
         """A column that float32 would flatten, its level and its deviation."""
         if self._first is None:
             return None
@@ -48,7 +48,9 @@ class Rounding:
         level = self._first[0, 0] + mean[0]
         is_real = moves > np.maximum(1e-13 * np.abs(level), 1e-30)  # not float64's own noise
         columns = np.flatnonzero(is_real & (lost > MOST_ROUNDING * moves))
-        return next(((int(i), float(level[i]), float(moves[i])) for i in columns), None)
+        return next(
+            ((int(i), float(level[i]), float(moves[i])) for i in columns if i not in exempt), None
+        )
 
 
 class Outlier(NamedTuple):

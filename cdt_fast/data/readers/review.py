@@ -1,32 +1,23 @@
 """What can be judged only once all of a source's rows are in."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from cdt_fast.data.arrangement import Arrangement
-from cdt_fast.data.levels import MOST_LEVELS
+from cdt_fast.data.categories import ROLES
 from cdt_fast.data.readers import Reading
 from cdt_fast.data.readers.episodes import Episodes, no_ends
 from cdt_fast.data.readers.formula import Formula
 from cdt_fast.data.readers.imputation import Signal, impute
 from cdt_fast.data.readers.outliers import find_outliers
-from cdt_fast.data.readers.steps import column_name, discrete_actions
+from cdt_fast.data.readers.steps import column_name
+from cdt_fast.data.readers.text_values import DECLARE
 from cdt_fast.data.readers.timeline import Timeline
 from cdt_fast.data.termination import decided
 from cdt_fast.data.writer import MAX_MAGNITUDE, Statistics
 from cdt_fast.errors import InputError
-
-MOST_CHOICES = 32
-
-
-def _are_choices(actions: np.ndarray, statistics: Statistics) -> bool:
-    """One column that numbers too many things to be speeds, and too few to be a percentage."""
-    low, high = statistics["actions"]["min"], statistics["actions"]["max"]
-    if len(low) > 1 or low[0] not in (0, 1) or high[0] > MOST_CHOICES:
-        return False
-    values = np.unique(actions[:: len(actions) // 100_000 + 1])
-    return len(values) > MOST_LEVELS and not (values % 1).any()
 
 
 class SourceReview:
@@ -36,6 +27,7 @@ class SourceReview:
 
     def arrange(self, arrays: Mapping[str, np.ndarray]) -> Arrangement:
         reading, layout, terms = self._reading, self._reading.layout, self._reading.meta.terms()
+        self._check_words()
         if "instant" in reading.meta.names:
             plan = Timeline(reading, [*arrays.values(), *terms.values()]).arrangement()
         else:
@@ -58,7 +50,29 @@ class SourceReview:
         )
         last, known = np.broadcast_arrays(plan.rows_of(plan.ends - 1), plan.next_rows)
         finals = meta.successors.after(last, known, arrays["observations"], meta.part_starts)
-        return plan._replace(causes=causes, final_observations=finals)
+        for role, after in zip(ROLES, (finals, None), strict=True):
+            if reading.categorical.places(role):
+                found = reading.categorical.sort(role, arrays[f"{role}s"], plan.rows, after)
+                reading.facts[f"{role}_categories"] = found
+        order = plan.rows if reading.categorical.words else plan.order
+        return plan._replace(order=order, causes=causes, final_observations=finals)
+
+    def _check_words(self) -> None:
+        reading, known = self._reading, self._reading.categorical
+        known.confirm()
+        if key := known.free_text(reading.meta.rows):
+            role = next(x for x in ROLES if key in known.keys[x])
+            name = reading.value_names[list(itertools.chain(*known.keys.values())).index(key)]
+            raise InputError(
+                f"{self._source}, {name}: nearly every row has a new word, as free text or times "
+                f"have. Leave it out of --{role}-columns. {DECLARE}"
+            )
+
+    def _categorical(self) -> set[int]:
+        """Their places in `value_names`."""
+        known = self._reading.categorical
+        before = len(known.keys["observation"])
+        return {*known.places("observation"), *(before + i for i in known.places("action"))}
 
     def _by_evidence(self) -> Arrangement:
         reading, meta = self._reading, self._reading.meta
@@ -76,10 +90,12 @@ class SourceReview:
     def _signals(
         self, arrays: Mapping[str, np.ndarray], terms: Mapping[str, np.ndarray]
     ) -> Iterator[Signal]:
-        names, formula = iter(self._reading.value_names), self._reading.formula
+        names, formula = enumerate(self._reading.value_names), self._reading.formula
+        categorical = self._categorical()
         for role, array in arrays.items():
             if role != "rewards" or formula is None:
-                yield from (Signal(next(names), role, x) for x in array.reshape(len(array), -1).T)
+                for x, (i, name) in zip(array.reshape(len(array), -1).T, names, strict=False):
+                    yield Signal(name, role, x, i in categorical)
         for key, name in formula.columns.items() if formula else ():
             for i, column in enumerate(terms[key].T):
                 yield Signal(column_name(name, i, terms[key].shape[1]), "observations", column)
@@ -100,13 +116,13 @@ class SourceReview:
     def check(
         self, arrays: Mapping[str, np.ndarray], statistics: Statistics, starts: np.ndarray
     ) -> None:
-        reading, before = self._reading, 0
-        if not reading.layout.continuous_actions and _are_choices(arrays["actions"], statistics):
-            raise discrete_actions(self._source, f"more than {MOST_LEVELS} small whole numbers")
+        reading, before, exempt = self._reading, 0, self._categorical()
         if reading.layout.keep_extremes:
             return
         for name, array in arrays.items():
             for wild in find_outliers(name, array, statistics[name], starts):
+                if before + wild.column in exempt:
+                    continue
                 others = f" It is the first of {wild.how_many:,} such." if wild.how_many > 1 else ""
                 raise reading.meta.fault(
                     wild.row if self._order is None else int(self._order[wild.row]),
@@ -116,7 +132,7 @@ class SourceReview:
                     "remove that episode. If the value is real, add --keep-extremes.",
                 )
             before += array[0].size
-        if loss := reading.rounding.first_loss():
+        if loss := reading.rounding.first_loss(exempt):
             column, level, moves = loss
             base = round(level, -int(np.floor(np.log10(moves))))
             raise InputError(

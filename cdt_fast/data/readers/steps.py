@@ -25,13 +25,6 @@ MISSING = "the value is missing. Fill it in, or remove that episode."
 _BLANK = -(2**63)  # the code of an empty label
 
 
-def discrete_actions(where: str, evidence: str) -> InputError:
-    return InputError(
-        f"{where}: actions are {evidence}, which means discrete choices. Only amounts are "
-        "supported; if any value between these would do, add --continuous-actions."
-    )
-
-
 def record_columns(
     where: str,
     reading: Reading,
@@ -70,6 +63,13 @@ def record_columns(
     if reading.layout.continuous_actions:
         reading.facts["action_levels"] = [[]] * sizes[1]
     if not reading.value_names:
+        for name, place in columns.categorical:
+            if (place or 0) >= widths[name]:
+                raise InputError(
+                    f"{where}: --categorical-columns names {name}[{place}], but {name} has "
+                    f"{widths[name]} column(s), counted from 0."
+                )
+        reading.categorical.note(columns, widths)
         used = set(columns.used)
         reading.value_names = [
             column_name(name, i, widths[name])
@@ -100,9 +100,10 @@ def assemble(
             closing = np.isnan(values[1]).all(1) & (imputes or not columns.instant)
             closing &= columns.formula is not None or np.nan_to_num(values[2][:, 0]) == 0
             if not (imputes or all(_is_sound(x[~closing]) for x in values)):
-                raise _first_bad_value(block, columns, location, start, closing)
+                raise _first_bad_value(block, columns, reading, location, start, closing)
             values = [np.where(_is_sound_at(x), x, np.nan) for x in values]
             meta.write("closing", columns.actions[0], closing)
+        _check_ids(block, columns, reading, location, start)
         observations, actions, rewards = values[:3]
         if columns.formula is not None:
             for key, term in zip(columns.formula.columns, values[2:], strict=True):
@@ -148,18 +149,35 @@ def _is_sound(values: np.ndarray) -> bool:
     return low >= -MAX_MAGNITUDE and high <= MAX_MAGNITUDE
 
 
+def _check_ids(
+    block: Block, columns: Columns, reading: Reading, location: SourceLocation, start: int
+) -> None:
+    known = reading.categorical
+    for role in known.keys if columns.categorical or known.stated else ():
+        for name, i in known.places(role).values():
+            if fault := known.id_fault((name, i), role, _filled(block[name])[:, i]):
+                place = column_name(name, i, block[name].shape[1])
+                raise location.fault(start + fault[0], place, fault[1])
+
+
 def _first_bad_value(
-    block: Block, columns: Columns, location: SourceLocation, start: int, closing: np.ndarray
+    block: Block,
+    columns: Columns,
+    reading: Reading,
+    location: SourceLocation,
+    start: int,
+    closing: np.ndarray,
 ) -> InputError:
     faults = []
     for name in columns.values:
         table = _filled(block[name])
         if (bad := ~_is_sound_at(table) & ~closing[:, None]).any():
             row, column = divmod(int(bad.argmax()), table.shape[1])
-            faults.append(
-                (row, column_name(name, column, table.shape[1]), block[name][row, column])
-            )
-    row, place, value = min(faults, key=lambda fault: fault[0])
+            faults.append((row, column_name(name, column, table.shape[1]), name, column))
+    row, place, name, column = min(faults, key=lambda fault: fault[0])
+    value = block[name][row, column]
+    if (name, column) in reading.categorical.words:
+        return location.fault(start + row, place, f"{MISSING} --missing drop leaves such rows out.")
     if value is np.ma.masked:
         return location.fault(start + row, place, f"{MISSING} {IMPUTE}")
     cause = f"is beyond ±{MAX_MAGNITUDE:g}" if np.isfinite(value) else "is not a finite number"

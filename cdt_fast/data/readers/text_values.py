@@ -16,13 +16,30 @@ STATUS = (
     r"|intf|missing|unknown|uncertain|offline|not |^#|^(nan|nat|na|<na>|n/a|null|none|-?inf)$"
 )
 IMPUTE = "To mend such readings, add --missing hold or --missing drop."
+DECLARE = "If its values are categories, name it with --categorical-columns."
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+BLANK = r"|nan|null|#n/a|<na>"  # among words, where none and fault are words like any other
 MOST_UNIT_ROWS = 3
+HEAD_ROWS = MOST_UNIT_ROWS + 1
 _DATUM = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|.*\d[-/.:]\w+[-/.:]\d.*|.*\d:\d\d.*")
+
+
+def is_word(text: str) -> bool:
+    """Not a mark such as ---, nor what historians write for a bad reading."""
+    is_status = re.search(rf"^#|(?<![a-z])({STATUS})|^.?inf(inity)?$", text.lower())
+    return any(map(str.isalpha, text)) and not is_status
 
 
 def unit_rows(head: Mapping[str, Sequence[Any]], columns: Columns) -> int:
     """How many of a table's first rows, given by column, hold units or descriptions."""
-    count = 0
+    count, below = 0, {name: str(x[-1]).strip().lower() for name, x in head.items() if len(x)}
+    # Text above a word is no sign of units.
+    worded = {
+        name
+        for name, x in below.items()
+        if isinstance(head[name][-1], str) and is_word(x) and not _DATUM.fullmatch(x)
+        if x not in WORDS and x not in STATES
+    }
     for row in list(zip(*head.values(), strict=True))[:MOST_UNIT_ROWS]:
         # A data frame has NaN for an empty cell.
         cells = {name: x for name, x in zip(head, row, strict=True) if x is not None and _known(x)}
@@ -32,6 +49,7 @@ def unit_rows(head: Mapping[str, Sequence[Any]], columns: Columns) -> int:
         values = [texts[name] for name in columns.values if name in texts]
         has_data = any(_DATUM.fullmatch(x) for x in texts.values() if x != "1")  # 1 is a unit too
         has_data |= any(x in WORDS or x in STATES or re.search(STATUS, x) for x in values)
+        values = [texts[name] for name in columns.values if name in texts and name not in worded]
         if has_data or 2 * values.count("1") >= len(values):
             break
         count += 1

@@ -20,7 +20,7 @@ from cdt_fast.data.readers.cells import LISTS, block_of, head_of, is_text
 from cdt_fast.data.readers.columns import Columns, choose_columns
 from cdt_fast.data.readers.row_metadata import SourceLocation
 from cdt_fast.data.readers.steps import Block, assemble, record_columns
-from cdt_fast.data.readers.text_values import MOST_UNIT_ROWS, unit_rows
+from cdt_fast.data.readers.text_values import HEAD_ROWS, unit_rows
 from cdt_fast.data.store import Chunk
 from cdt_fast.errors import InputError
 
@@ -86,7 +86,7 @@ class Table:
         nested = [x for x in self.columns.used if pa.types.is_nested(_storage(self.kinds[x]))]
         columns = self.columns.without(list(filter(self.columns.is_hint, nested)))
         self._check_kinds(columns)
-        first = next(self.batches(MOST_UNIT_ROWS, columns.used), None)
+        first = next(self.batches(HEAD_ROWS, columns.used), None)
         if first is None:
             raise pa.ArrowInvalid("its rows are missing")
         widths = {name: _width(cells[:1]) for name, cells in first.items()}
@@ -102,7 +102,7 @@ class Table:
                     for x, cells in batch.items()
                 }
                 if rows:
-                    yield block_of(flat, columns, self.location, rows, reading.layout)
+                    yield block_of(flat, columns, self.location, rows, reading)
                 reading.progress(done := rows.stop, steps)
             if done != steps:
                 raise pa.ArrowInvalid(f"{done:,} of its {steps:,} rows are there")
@@ -121,8 +121,8 @@ class Table:
             ):
                 raise InputError(
                     f"{self.where}: the column {name} is of type {self.kinds[name]}. It must hold "
-                    "numbers or flat lists of them; images are not supported. Choose the others "
-                    "with --observation-columns."
+                    "numbers, words or flat lists of them; images are not supported. Choose the "
+                    "others with --observation-columns."
                 )
 
 
