@@ -107,7 +107,7 @@ def _add_words(graph: onnx.GraphProto, words: tuple[tuple[str, ...], ...]) -> No
     """The output `action_words` [A]: each action's word, or "" for a number or a NaN."""
     node, table = onnx.helper.make_node, ["", *itertools.chain(*words)]
     counts = np.array([len(x) for x in words])
-    constants = {
+    constants: dict[str, Any] = {
         "words": np.array(table, object),
         "has_words": counts > 0,
         "first_words": np.float32(1 + counts.cumsum() - counts),

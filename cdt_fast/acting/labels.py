@@ -1,5 +1,6 @@
 """An observation or an action as callers hold it: an array, or parts that go by their labels."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,9 +47,13 @@ def _numbered(value: Any, words: tuple[tuple[str, ...], ...]) -> Any:
     for row in cells.reshape(-1, len(words)):
         for i, known in enumerate(words):
             if known and row[i] is not None and row[i] == row[i]:
-                word = f"{row[i]:g}" if isinstance(row[i], float) else str(row[i]).strip()
-                row[i] = known.index(word) if word in known else -1
+                row[i] = _place(unicodedata.normalize("NFC", str(row[i]).strip()), known)
     return cells
+
+
+def _place(word: str, known: tuple[str, ...]) -> int:
+    """As in a log, 2 and 2.0 are one word."""
+    return next((known.index(x) for x in (word, word.removesuffix(".0")) if x in known), -1)
 
 
 def check_finite(array: np.ndarray, called: str) -> None:

@@ -9,12 +9,16 @@ import numpy as np
 
 from cdt_fast.acting.policy_file import PolicyFile
 from cdt_fast.data.store import Dataset
+from cdt_fast.data.vocabulary import with_words
 from cdt_fast.envs.fields import column_names, describe_fields, listing
 from cdt_fast.errors import InputError
 
 
-def matched(contents: PolicyFile, data: Dataset) -> Dataset:
-    """By name where both have names, leaving out the others; else by position."""
+def matched(contents: PolicyFile, data: Dataset, adds_words: bool = False) -> Dataset:
+    """By name where both have names, leaving out the others; else by position.
+
+    Words get the policy's numbers. New ones get -1, or with `adds_words` the next numbers.
+    """
     for role in ("observation", "action"):
         space, found = getattr(contents.spec, role), data.fields(role)
         wanted, width, own_width = space.fields, space.width, getattr(data, f"{role}s").shape[1]
@@ -28,6 +32,9 @@ def matched(contents: PolicyFile, data: Dataset) -> Dataset:
             )
         if wanted:
             data = dataclasses.replace(data, manifest=data.manifest | {f"{role}_fields": wanted})
+        own = data.categories(role) if adds_words else {}
+        words = {i: (*x, *own.get(i, ())) for i, x in enumerate(space.words) if x}
+        data = with_words(data, role, {i: tuple(dict.fromkeys(x)) for i, x in words.items()})
     return data
 
 

@@ -4,12 +4,11 @@ import numpy as np
 
 from cdt_fast.data.spec import Choice, Space, Spec
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.fields import column_names
 from cdt_fast.envs.tasks import Task
 from cdt_fast.errors import InputError
 
 MOST_DIMS = {"observation": 4_096, "action": 256}  # of a network's vector
-LARGEST_ID = 24  # larger whole numbers with no levels are amounts, like a valve in whole percent
+LARGEST_ID = 32  # larger whole numbers with no levels are amounts, like a valve in whole percent
 # A combination is ruled out if the log never has it, where chance would give it this often.
 EXPECTED_BY_CHANCE = 20
 SAMPLED_ROWS, BLOCK_ROWS = 50_000, 1 << 18
@@ -63,7 +62,8 @@ def _action_groups(data: Dataset, declared: set[int], task: Task | None) -> list
     low, high = (data.statistic("actions", x) for x in ("min", "max"))
     inside = np.ones(len(low), bool)
     if task is not None:  # an option beyond the task's bounds would be clipped to none of them
-        inside = (low >= np.float32(task.action_low)) & (high <= np.float32(task.action_high))
+        bounds = np.array([task.action_low, task.action_high], np.float32)
+        inside = (low >= bounds[0]) & (high <= bounds[1])
     values, ids = {}, set(declared)
     for i, levels in enumerate(data.action_levels):
         is_small = low[i] in (-1, 0, 1) and high[i] <= LARGEST_ID and not (sample[:, i] % 1).any()
@@ -114,7 +114,7 @@ def _distinct(array: np.ndarray, columns: list[int]) -> np.ndarray:
 
 
 def _check_ids(data: Dataset, task: Task) -> None:
-    names = column_names(data.fields("action"), task.action_dim, "action")
+    names = data.names("action")
     for i, (low, high) in enumerate(zip(task.action_low, task.action_high, strict=True)):
         words, values = data.categories("action").get(i), _distinct(data.actions, [i])[:, 0]
         wrong = values[(values % 1 != 0) | (values < low) | (values > high)]

@@ -76,7 +76,7 @@ class Init:
                 self._check_names(role, ours, theirs, data.source)
             elif width != own_width:
                 raise self.mismatch(f"it has {own_width} {role}s, but {data.source} has {width}.")
-        return matched(self.policy, data)
+        return matched(self.policy, data, adds_words=True)
 
     def spec(self, data: Dataset, task: Task | None) -> Spec:
         """The `aligned` data's, with the policy's choices, each with the options of both."""
