@@ -30,18 +30,24 @@ class Rig(NamedTuple):
     device: torch.device
     rehearsal: bool = False
     observations: int = OBSERVATIONS
+    options: int = 0  # a choice of so many stands in for as many of the actions
 
     def settings(self, preset="paper", **changes):
         return settings(preset, **changes | (TINY if self.rehearsal else {}))
 
     def architecture(self, s):
-        shape = s.context, s.width, s.layers, s.heads
-        return Architecture(self.observations, ACTIONS, *shape, 4 if self.rehearsal else 1000)
+        shape, choices = (
+            (s.context, s.width, s.layers, s.heads),
+            (self.options,) * bool(self.options),
+        )
+        return Architecture(
+            self.observations, ACTIONS, *shape, 4 if self.rehearsal else 1000, choices
+        )
 
     def data(self):
         if self.observations != OBSERVATIONS:
             return dataset(20_000, self.observations)
-        return dataset(100_000 if self.rehearsal else 1_000_000)
+        return dataset(100_000 if self.rehearsal else 1_000_000, options=self.options)
 
     def runtime(self, backend="auto", precision="auto", matmul="auto", kernels="auto", preset=None):
         if self.rehearsal and backend == "auto":
@@ -93,17 +99,17 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="cdt_fast_bench")
 
 
-def store_folder(steps, observations=OBSERVATIONS):
-    return Path(scratch().name, f"{steps}x{observations}")
+def store_folder(steps, observations=OBSERVATIONS, options=0):
+    return Path(scratch().name, f"{steps}x{observations}x{options}")
 
 
-def dataset(steps=1_000_000, observations=OBSERVATIONS):
-    if not (folder := store_folder(steps, observations)).exists():
-        _write(folder, steps, observations)
+def dataset(steps=1_000_000, observations=OBSERVATIONS, options=0):
+    if not (folder := store_folder(steps, observations, options)).exists():
+        _write(folder, steps, observations, options)
     return open_store(folder, "synthetic")
 
 
-def _write(folder, steps, observations):
+def _write(folder, steps, observations, options):
     rng, rows = np.random.default_rng(0), min(steps, 100_000)
     chunk = Chunk(
         rng.standard_normal((rows, observations), np.float32),
@@ -112,6 +118,9 @@ def _write(folder, steps, observations):
         ends := np.arange(1000, rows + 1, 1000),
         np.full(len(ends), Cause.TIMEOUT),
     )
+    if options:
+        actions = np.c_[chunk.actions[:, options:], rng.integers(options, size=rows)]
+        chunk = chunk._replace(actions=actions.astype(np.float32))
     folder.mkdir()
     write_store(folder, "synthetic", [chunk] * (steps // rows))
 

@@ -58,22 +58,26 @@ def peer_configs(d3rlpy):
     }
 
 
+def peer_buffer(data, action_space):
+    import d3rlpy
+
+    terminals, timeouts = np.zeros((2, len(data.rewards)), bool)
+    last = data.episode_starts[1:] - 1
+    terminals[last], timeouts[last] = data.terminated, ~data.terminated
+    arrays = (np.array(x) for x in (data.observations, data.actions, data.rewards))
+    return d3rlpy.dataset.MDPDataset(
+        *arrays, terminals=terminals, timeouts=timeouts, action_space=action_space
+    )
+
+
 def peer_curve(name, task, data, our_seconds):
     """(seconds, updates, score) at each of `MULTIPLES`."""
     import d3rlpy
     from d3rlpy.algos.utility import build_scalers_with_transition_picker
 
     d3rlpy.seed(SEED)
-    falls, timeouts = np.zeros((2, len(data.rewards)), bool)
-    last = data.episode_starts[1:] - 1
-    falls[last], timeouts[last] = data.terminated, ~data.terminated
     with contextlib.redirect_stdout(io.StringIO()):
-        buffer = d3rlpy.dataset.MDPDataset(
-            *(np.array(x) for x in (data.observations, data.actions, data.rewards)),
-            terminals=falls,
-            timeouts=timeouts,
-            action_space=d3rlpy.ActionSpace.CONTINUOUS,
-        )
+        buffer = peer_buffer(data, d3rlpy.ActionSpace.CONTINUOUS)
         algorithm = peer_configs(d3rlpy)[name].create(device="cpu:0")
         build_scalers_with_transition_picker(algorithm, buffer)
         algorithm.build_with_dataset(buffer)

@@ -12,5 +12,5 @@ GROUPS = {
     "gpu": step.gpu_groups(GPU) | ops.groups(GPU) | acting.groups(GPU),
 }
 # `bench.waits` times these, and those of `calls`.
-INTERFACES = step.VARIANT_GROUPS | step.SHAPE_GROUPS | acting.PRESET_GROUPS
+INTERFACES = step.VARIANT_GROUPS | step.CHOICE_GROUPS | step.SHAPE_GROUPS | acting.PRESET_GROUPS
 INTERFACES |= critic.groups(CPU) | reading.GROUPS

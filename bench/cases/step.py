@@ -145,6 +145,13 @@ VARIANT_GROUPS = {
     f"a `{preset}` step, by variant": {x: partial(ours, preset, CPU, variant=x) for x in VARIANTS}
     for preset in ("quick", "paper")
 }
+CHOICE_GROUPS = {
+    f"a `quick` step of `{variant}`, by actions": {
+        name: partial(ours, "quick", CPU._replace(options=options), variant=variant)
+        for name, options in {"amounts": 0, "a choice": 6, "half of each": 3}.items()
+    }
+    for variant in ("cdt", "cdt-v", "bc")
+}
 SHAPE_GROUPS = {
     f"a `quick` step, by {label}": {
         "plain eager": partial(plain, "quick", rig, **changes),

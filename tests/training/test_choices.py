@@ -109,7 +109,9 @@ def test_ids_and_switches_that_go_together_are_choices(actions, flags, groups):
 
 def test_too_many_options_are_refused():
     with pytest.raises(InputError, match=r"action\[0\] has 200 different values"):
-        tiny_trainer(log_of(np.arange(1_200).reshape(2, -1).T % 200), categorical_columns=["actions"])
+        tiny_trainer(
+            log_of(np.arange(1_200).reshape(2, -1).T % 200), categorical_columns=["actions"]
+        )
 
 
 def test_the_sampler_gives_the_one_hots_that_acting_does(furnace):

@@ -10,10 +10,10 @@ from cdt_fast.data.builtin.recorder import SEED
 from cdt_fast.data.store import Chunk
 from cdt_fast.data.termination import Cause
 
-EPSILON = 0.8
 
-
-def explore(env_id: str, rule: Callable[[np.ndarray], int], steps: int) -> Iterator[Chunk]:
+def explore(
+    env_id: str, rule: Callable[[np.ndarray], int], steps: int, epsilon: float = 0.8
+) -> Iterator[Chunk]:
     env: Any = gymnasium.make(env_id)
     rng, choices = np.random.default_rng(SEED), env.action_space.n
     env.reset(seed=SEED + 1)
@@ -21,7 +21,7 @@ def explore(env_id: str, rule: Callable[[np.ndarray], int], steps: int) -> Itera
         observed, actions, rewards = [env.reset()[0]], [], []
         terminated = truncated = False
         while steps and not (terminated or truncated):
-            action = rng.integers(choices) if rng.random() < EPSILON else rule(observed[-1])
+            action = rng.integers(choices) if rng.random() < epsilon else rule(observed[-1])
             observation, reward, terminated, truncated, _ = env.step(action)
             observed.append(observation)
             actions.append([action])

@@ -1,14 +1,17 @@
 """A fitted critic, and the way in which it moves a policy. docs/value.md gives the reasons."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cdt_fast.method.cdt_v import perceptron
 from cdt_fast.method.networks import Architecture
 from cdt_fast.ops.autograd import backward
 from cdt_fast.ops.interface import Batch, Ops, Weight
+
+Lazy = Callable[[], Tensor]  # computed only if it is wanted
 
 
 def blank_critic(size: Architecture) -> dict[str, Tensor]:
@@ -43,34 +46,37 @@ class Critic:
         """The logged actions, with amounts moved uphill and one-hots weighted: [B, K, A]."""
         if not self._options:
             return batch.actions + self.shift(batch.observations, proposed)
-        count = proposed.shape[-1] - self._options
-        weighted = batch.actions[..., count:] * self.weight(batch.observations, batch.actions)
+        count, most = proposed.shape[-1] - self._options, self.tensors["most_weight"]
+        advantage, slope = self.judge(batch.observations, self.with_logged(proposed, batch.actions))
+        weight = (advantage() * self.tensors["sharpness"]).exp().clamp(1 / most, most)
+        one_hots = batch.actions[..., count:] * weight
         if not count:
-            return weighted
-        own = torch.cat([proposed[..., :count].detach(), batch.actions[..., count:]], -1)
-        moved = batch.actions + self.shift(batch.observations, own)
-        return torch.cat([moved[..., :count], weighted], -1)
-
-    @torch.no_grad()
-    def weight(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """exp(sharpness × A), within `most_weight` and its inverse: [B, K, 1]."""
-        network, most = self.network("advantage"), self.tensors["most_weight"]
-        weight, bias, _ = network.head
-        hidden = network(torch.cat([observations, actions], -1))
-        advantage = torch.nn.functional.linear(hidden, weight.value, bias.value)
-        return (advantage * self.tensors["sharpness"]).exp().clamp(1 / most, most)
-
-    def slope(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """∂A/∂a, with each action measured in its logged noise: [B, K, A]."""
-        advantage = self.network("advantage")
-        inputs = torch.cat([observations, actions.detach()], -1).requires_grad_()
-        hidden = advantage(inputs)
-        grad_output = advantage.head.weight.value.expand_as(hidden)
-        (slope,) = backward([hidden], [grad_output], [inputs])
-        return slope[..., observations.shape[-1] :] * self.tensors["noise"]
+            return one_hots
+        return torch.cat([(batch.actions + self._bounded(slope()))[..., :count], one_hots], -1)
 
     def shift(self, observations: Tensor, actions: Tensor) -> Tensor:
         """A step uphill from these actions, of at most `bound` times the noise: [B, K, A]."""
-        step = self.slope(observations, actions) * self.tensors["gain"]
+        return self._bounded(self.judge(observations, actions)[1]())
+
+    def with_logged(self, proposed: Tensor, logged: Tensor) -> Tensor:
+        """The proposed amounts, beside the logged choices."""
+        count = proposed.shape[-1] - self._options
+        return torch.cat([proposed[..., :count], logged[..., count:]], -1) if count else logged
+
+    def judge(self, observations: Tensor, actions: Tensor) -> tuple[Lazy, Lazy]:
+        """From one pass: A, [B, K, 1], and ∂A/∂a with each action in its noise, [B, K, A]."""
+        network = self.network("advantage")
+        weight, bias, _ = network.head
+        inputs = torch.cat([observations, actions.detach()], -1).requires_grad_()
+        hidden = network(inputs)
+
+        def slope() -> Tensor:
+            (gradient,) = backward([hidden], [weight.value.expand_as(hidden)], [inputs])
+            return gradient[..., observations.shape[-1] :] * self.tensors["noise"]
+
+        return lambda: functional.linear(hidden.detach(), weight.value, bias.value), slope
+
+    def _bounded(self, slope: Tensor) -> Tensor:
+        step = slope * self.tensors["gain"]
         length = torch.linalg.vector_norm(step, dim=-1, keepdim=True).clamp(min=1e-20)
         return step * (self.tensors["bound"] / length).clamp(max=1) * self.tensors["noise"]

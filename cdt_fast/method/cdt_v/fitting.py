@@ -127,7 +127,7 @@ class CriticFit:
         noise = (cloned - logged).square().mean((0, 1)).minimum(spread)
         count = len(self.scaling.spec.action.amounts)
         steps = {"critic.noise": functional.pad(noise[:count].sqrt(), (0, len(noise) - count))}
-        critic = Critic(tensors | steps, self.compute.ops)
+        critic = Critic(tensors | steps, self.compute.ops, self.scaling.spec.action.sizes)
 
         def lengths(part: slice, effect: str) -> tuple[float, float]:
             unexplained = float(noise[part].sum() / spread[part].sum().clamp(min=1e-30))
@@ -143,13 +143,13 @@ class CriticFit:
             "actions is noise, so the critic may move an action by up to {0:.2g} times that noise"
         )
         typical, longest = lengths(slice(count), moving)
-        own = torch.cat([cloned[..., :count], logged[..., count:]], -1)
-        steepness = critic.slope(x, own).square().sum(-1).mean().sqrt().clamp(min=1e-12)
+        advantage, slope = critic.judge(x, critic.with_logged(cloned, logged))
+        steepness = slope().square().sum(-1).mean().sqrt().clamp(min=1e-12)
         steps |= {"critic.gain": typical / steepness, "critic.bound": noise.new_tensor(longest)}
         if count < self.action_dim:
             weighing = "choices is chance, so the critic may weigh a choice up to {1:.2g} times"
             typical, longest = lengths(slice(count, None), weighing)
-            deviation = float(critic.network("advantage").answers(both).std()) + 1e-12
+            deviation = float(advantage().std(correction=0)) + 1e-12
             steps["critic.sharpness"] = noise.new_tensor(typical / deviation)
             steps["critic.most_weight"] = noise.new_tensor(math.exp(longest))
         return steps
