@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import tyro
+from cdt_fast.data.builtin.record import record
 from safetensors.numpy import load_file, save_file
 
 from cdt_fast.data import builtin
 from cdt_fast.data.builtin.behaviour import Behaviour
-from cdt_fast.data.builtin.record import record
 from cdt_fast.envs.tasks import PAPER_TASKS
 
 D4RL_MEDIUM_RETURNS = {"hopper": 1422, "halfcheetah": 4770, "walker2d": 2852}

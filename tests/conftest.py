@@ -41,7 +41,7 @@ def logs(tmp_path):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
+    monkeypatch.setattr("cdt_fast.training.callbacks.Plots.on_end", lambda *_: None)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The loop: it steps, and tells listeners. `duties.py` has those that log, evaluate and save."""
+"""The loop: it steps, and tells listeners. `callbacks.py` has those that log, evaluate and save."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ from cdt_fast.method.preparation import Context
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import checkpoint, folder
 from cdt_fast.training.backlog import Backlog
-from cdt_fast.training.duties import Run, duties
+from cdt_fast.training.callbacks import Run, default_callbacks
 from cdt_fast.training.interrupts import Interrupted, Interrupts
 from cdt_fast.training.listeners import Listener, OnLog, Report
 from cdt_fast.training.plan import Plan
@@ -114,7 +114,7 @@ class Trainer:
         ):
             self._open(files)
             run = Run(plan, self.engine, self._policies, files, self.reporter, signals)
-            self._listeners, self._stopping = [*duties(run), *own], False
+            self._listeners, self._stopping = [*default_callbacks(run), *own], False
             self._tell("on_start")
             try:
                 with Backlog(self.runtime.device, self._overlaps) as backlog:

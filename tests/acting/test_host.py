@@ -115,7 +115,7 @@ def test_acting_in_and_out_of_a_mode_gives_the_same_actions(mode, backend):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("mode", MODES)
 def test_training_in_a_mode_gives_the_same_policy(mode, backend, logs, tmp_path, monkeypatch):
-    monkeypatch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
+    monkeypatch.setattr("cdt_fast.training.callbacks.Plots.on_end", lambda *_: None)
     plain = tiny_trainer(logs, steps=5, backend=backend, out=tmp_path / "plain")
     plain.fit()
     with MODES[mode]():

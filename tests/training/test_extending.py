@@ -68,8 +68,8 @@ def test_the_best_policy_is_kept_beside_the_last(kill, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         save(path, contents)
 
-    monkeypatch.setattr("cdt_fast.training.duties.evaluate", evaluate)
-    monkeypatch.setattr("cdt_fast.training.duties.describe_scores", str)
+    monkeypatch.setattr("cdt_fast.training.callbacks.evaluate", evaluate)
+    monkeypatch.setattr("cdt_fast.training.callbacks.describe_scores", str)
     if kill:
         with monkeypatch.context() as patch:
             if kill == "as it is written":

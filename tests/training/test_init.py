@@ -31,7 +31,7 @@ def log(seed=0, length=20, order="abc", **changes):
 def trained(tmp_path_factory):
     run = tmp_path_factory.mktemp("old") / "run"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cdt_fast.training.duties.Plots.on_end", lambda *_: None)
+        patch.setattr("cdt_fast.training.callbacks.Plots.on_end", lambda *_: None)
         patch.setenv("CDT_FAST_CACHE", str(run.parent))
         tiny_trainer(log(), steps=40, learning_rate=0.01, variant="dt-r", out=run).fit()
     return run

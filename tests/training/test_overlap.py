@@ -21,7 +21,7 @@ from cdt_fast.runs import folder
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
 from cdt_fast.study.sweep.runner import sweep
-from cdt_fast.training import duties
+from cdt_fast.training import callbacks
 from cdt_fast.training.backlog import MOST_SNAPSHOTS
 from cdt_fast.training.interrupts import Interrupted
 from tests.helpers import TINY, assert_same_tensors, episodes, tiny_trainer, write_hdf5
@@ -50,13 +50,13 @@ def test_training_goes_on_through_an_evaluation_and_changes_no_score(tmp_path, m
     pytest.importorskip("gymnasium")
     tiny_trainer("builtin:dosing", **FLAGS, **DOSING, out=tmp_path / "serial").fit()
     trainer = overlapped("builtin:dosing", **DOSING, out=tmp_path / "overlapped")
-    trainer.reporter, evaluate = Reaches(12), duties.evaluate
+    trainer.reporter, evaluate = Reaches(12), callbacks.evaluate
 
     def late(*args, **options):
         assert trainer.reporter.reached.wait(60)  # step 8's waits for step 12
         return evaluate(*args, **options)
 
-    monkeypatch.setattr(duties, "evaluate", late)
+    monkeypatch.setattr(callbacks, "evaluate", late)
     assert trainer.fit()["return_mean"] is not None
     assert_same_runs(tmp_path / "serial", tmp_path / "overlapped")
     assert_same_tensors(*(load_file(x) for x in tmp_path.glob("*/policy.safetensors")))
@@ -66,7 +66,7 @@ def test_a_signal_saves_the_step_whose_evaluation_it_stopped(tmp_path, monkeypat
     pytest.importorskip("gymnasium")
     tiny_trainer("builtin:dosing", **FLAGS, **DOSING, out=tmp_path / "whole").fit()
     trainer = overlapped("builtin:dosing", **DOSING, out=tmp_path / "run")
-    trainer.reporter, evaluate = Reaches(14), duties.evaluate
+    trainer.reporter, evaluate = Reaches(14), callbacks.evaluate
 
     def endless(*args, **options):
         assert trainer.reporter.reached.wait(60)
@@ -76,7 +76,7 @@ def test_a_signal_saves_the_step_whose_evaluation_it_stopped(tmp_path, monkeypat
         raise AssertionError("the evaluation did not hear the signal")
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(duties, "evaluate", endless)
+        patch.setattr(callbacks, "evaluate", endless)
         trainer.fit()
     assert steps_saved(tmp_path / "run") == 8
     overlapped("builtin:dosing", **DOSING, out=tmp_path / "run", resume=True).fit()

@@ -118,7 +118,7 @@ def test_a_checkpoints_choices_are_read_without_its_tensors(tmp_path, monkeypatc
 def test_a_loss_that_diverged_is_reported_before_any_evaluation(logs, tmp_path, monkeypatch):
     trainer = tiny_trainer(logs, steps=2, out=tmp_path / "run")
     trainer.engine.learner.untaken()["totals.reward_loss"].fill_(torch.inf)
-    monkeypatch.setattr("cdt_fast.training.duties.validate", None)
+    monkeypatch.setattr("cdt_fast.training.callbacks.validate", None)
     with pytest.raises(TrainingError, match="diverged: reward_loss became inf"):
         trainer.fit()
 

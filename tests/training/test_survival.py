@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import Reporter
-from cdt_fast.training import duties
+from cdt_fast.training import callbacks
 from cdt_fast.training.interrupts import Interrupted
 from tests.helpers import TINY, assert_same_tensors, tiny_trainer
 
@@ -58,7 +58,7 @@ def test_an_evaluation_that_was_interrupted_is_made_up_for(every, logs, tmp_path
     flags = {"steps": 10, "eval_every": every, "log_every": 3}
     tiny_trainer(logs, **flags, out=tmp_path / "whole").fit()
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(duties, "validate", endless)
+        patch.setattr(callbacks, "validate", endless)
         tiny_trainer(logs, **flags, out=tmp_path / "run").fit()
     assert steps_saved(tmp_path / "run") == every
     tiny_trainer(logs, **flags, out=tmp_path / "run", resume=True).fit()

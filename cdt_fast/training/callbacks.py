@@ -1,4 +1,4 @@
-"""The listeners that every run has, in the order in which they hear of it."""
+"""The default callbacks: the listeners that every run has, in the order in which they hear."""
 
 import contextlib
 import dataclasses
@@ -39,23 +39,23 @@ class Run:
     interrupts: Interrupts
 
 
-def duties(run: Run) -> list[Listener]:
+def default_callbacks(run: Run) -> list[Listener]:
     evaluation = Evaluation(run)
     ending = Verdict(run), Summary(run), Plots(evaluation)
     return [Progress(run), evaluation, Log(run), Checkpoints(run), *ending]
 
 
-class _Duty(Listener):
+class _Callback(Listener):
     def __init__(self, run: Run) -> None:
         self.run, self.plan, self.settings = run, run.plan, run.plan.settings
 
 
-class Progress(_Duty):
+class Progress(_Callback):
     def on_step(self, step: int) -> None:
         self.run.reporter.progress("training", step, self.settings.steps)
 
 
-class Evaluation(_Duty):
+class Evaluation(_Callback):
     """Adds the scores to a line before it is logged."""
 
     validation: Validation | None = None
@@ -99,12 +99,12 @@ class Evaluation(_Duty):
         return scores
 
 
-class Log(_Duty):
+class Log(_Callback):
     def on_log(self, row: Report) -> None:
         self.run.folder.log(dict(row))
 
 
-class Checkpoints(_Duty):
+class Checkpoints(_Callback):
     def on_start(self) -> None:
         run, path = self.run, self.run.folder.path
         if not run.folder.has_checkpoint:
@@ -161,7 +161,7 @@ class Checkpoints(_Duty):
         policy_file.save_policy_file(path, contents)
 
 
-class Verdict(_Duty):
+class Verdict(_Callback):
     """Where no simulator scores the policy, the held-out steps judge it."""
 
     def on_end(self, summary: dict[str, Any]) -> None:
@@ -174,7 +174,7 @@ class Verdict(_Duty):
                 summary |= verdict(policy, plan.log, plan.data, check=run.interrupts.check)
 
 
-class Summary(_Duty):
+class Summary(_Callback):
     """Writes config.json, and fills and writes the summary."""
 
     def _used(self) -> dict[str, Any]:
@@ -201,7 +201,7 @@ class Summary(_Duty):
         self.run.folder.write_json("summary.json", summary)
 
 
-class Plots(_Duty):
+class Plots(_Callback):
     def __init__(self, evaluation: Evaluation) -> None:
         super().__init__(evaluation.run)
         self._evaluation = evaluation
