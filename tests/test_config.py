@@ -20,7 +20,7 @@ def test_a_value_of_the_wrong_type_is_refused_by_name(name):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"seed": None},
+        {"missing": None},
         {"preset": None},
         {"steps": True},
         {"steps": "10"},

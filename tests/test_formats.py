@@ -10,9 +10,10 @@ import pytest
 from cdt_fast import Policy, TrainConfig, Trainer
 from cdt_fast.data.store import open_store
 from cdt_fast.data.termination import Cause
+from cdt_fast.runs.folder import read_record
 from tests.helpers import write_hdf5
 
-V1, V2, V3 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2, 3))
+V1, V2, V3, V4 = (Path(__file__).parent / f"formats/v{number}" for number in (1, 2, 3, 4))
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 
@@ -61,7 +62,9 @@ def test_a_version_2_policy_keeps_its_levels_and_ranges():
         assert policy.unfamiliar == step["unfamiliar"]
 
 
-@pytest.mark.parametrize("version", [V1, V2, V3, V3 / "valued"], ids=["1", "2", "3", "3, critic"])
+@pytest.mark.parametrize(
+    "version", [V1, V2, V3, V3 / "valued", V4], ids=["1", "2", "3", "3, critic", "4"]
+)
 def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_path):
     expected = json.loads((version / "expected.json").read_text())
     data = open_store(V1 / "store", "v1")
@@ -73,6 +76,13 @@ def test_a_checkpoint_resumes_to_where_its_run_would_have_ended(version, tmp_pat
     assert {name: summary[name] for name in expected["end"]} == pytest.approx(
         expected["end"], rel=1e-3
     )
+
+
+def test_a_version_1_record_gains_its_threads_and_what_its_release_had_fixed():
+    old, new = read_record(V3 / "run"), read_record(V4 / "run")
+    assert (old["format_version"], old["threads"], old["discount"]) == (2, 1, 0.99)
+    assert old["critic_steps"] == 15 * 6  # of its 14 steps, those before its extension
+    assert (new["threads"], new["discount"], new["critic_steps"]) == (1, 0.9, 50)
 
 
 def test_a_version_1_sweep_is_reported_and_its_policy_keeps_its_columns(tmp_path):

@@ -68,8 +68,6 @@ def parse(args: list[str], prog: str) -> dict[str, Any]:
             raise InputError(f"give {' or '.join(places[:2])}, not both.")
     if file := given.pop("config", None):
         given = read_sweep(file, given)
-    # As axes, since `--seed 0` in a config could not be told from no flag.
-    given |= {AXES[name]: (given.pop(name),) for name in AXES if name in given}
     shared = {name: given.pop(name) for name in FIELDS if name in given}
     return {"config": TrainConfig(**shared), **given}
 

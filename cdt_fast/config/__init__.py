@@ -1,12 +1,10 @@
 """A run's settings, their presets and their limits."""
 
-from cdt_fast.config.file import read_config
 from cdt_fast.config.layout import NONE, Layout
 from cdt_fast.config.limits import LIMITS, check_indexable, flag, within_limits
+from cdt_fast.config.merge import CHOICES, SIZES
 from cdt_fast.config.run import (
-    CHOICES,
     DEFAULT_DATASET,
-    SIZES,
     VARIANT_NAME,
     Env,
     RewardSource,
@@ -31,7 +29,6 @@ __all__ = [
     "TrainConfig",
     "check_indexable",
     "flag",
-    "read_config",
     "resolve_settings",
     "within_limits",
 ]

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from cdt_fast.config import record
 from cdt_fast.config.limits import LIMITS, flag, within_limits
+from cdt_fast.config.merge import listed, merge
 from cdt_fast.errors import InputError
 
 MOST_BYTES = 1 << 20
@@ -26,33 +27,30 @@ WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "
 
 def read_config(
     path: str | os.PathLike[str], kinds: Iterable[type], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The file's settings under those `given`, by the names of these dataclasses' fields."""
-    return read_with_record(path, kinds, given)[0]
-
-
-def read_with_record(
-    path: str | os.PathLike[str], kinds: Iterable[type], given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Also gives the whole file, if it is a run's record."""
+    """The file's settings under those `given`, by the names of these dataclasses' fields.
+
+    Also gives the whole file, if it is a run's record.
+    """
     path = Path(path).expanduser()
     path = path / record.NAME if path.is_dir() else path
     fields = {x.name: x.type for kind in kinds for x in dataclasses.fields(kind)}
-    with _blaming(path):
+    with blaming(path):
         content = _parsed(path)
         if path.suffix.lower() != ".json" or "format_version" not in content:
             values = _checked(content, fields, given)
             values |= {x: beside(values[x], path.parent) for x in PATHS if x in values}
-            return values | dict(given), {}
+            return merge(given, values), {}
     record.check_version(path, content["format_version"])
-    with _blaming(path):
+    content = record.migrated(path, content)
+    with blaming(path):
         _checked({x: content[x] for x in record.FACTS if x in content}, record.FACTS, {})
         values = _checked(record.settings(content, path.parent, given), fields, given)
-    return values | dict(given), content
+    return merge(given, values), content
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -107,7 +105,7 @@ def _value(key: str, name: str, annotation: Any, value: Any) -> Any:
         value = [] if value is None else [value]
     if not _fits(value, annotation):
         raise InputError(f"{key} must be {_wanted(annotation)}, not {reprlib.repr(value)}.")
-    for item in value if isinstance(value, list) else [value]:
+    for item in listed(value):
         if name in LIMITS and item is not None:
             within_limits(name, item, whole=not _fits(0.5, annotation), called=key)
         if name in TASKS and ":" in (item or ""):

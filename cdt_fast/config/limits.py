@@ -44,6 +44,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "episode_steps": (1, 2**31 - 1),
     "max_gap": (1e-12, 1e30),
     "holdout": (0, 0.5),
+    "heldout_stretch_steps": (1, 2**31 - 1),
     "workers": (1, 1_024),
     "threads": (1, 1_024),
     "gpus_per_run": (0.01, 1),

@@ -1,5 +1,6 @@
 """All that a user can ask of a run, in the groups that `train --help` shows."""
 
+import dataclasses
 import os
 import typing
 from collections.abc import Callable, Mapping
@@ -7,13 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from cdt_fast.config.file import read_with_record
+from cdt_fast.config.file import read_config
 from cdt_fast.config.layout import Layout
 from cdt_fast.errors import InputError
 
 VARIANT_NAME = r"[a-z][a-z0-9_-]{0,39}"  # it goes into the names of folders
-CHOICES = ("device", "backend", "precision", "matmul", "kernels")  # how a run computes
-SIZES = ("context", "width", "layers", "heads")  # of its networks
 DEFAULT_DATASET = "builtin:medium"
 RewardSource = Literal["model", "true", "mean", "zero"]
 
@@ -47,12 +46,12 @@ class Start:
 
     preset: Literal["auto", "paper", "quick"] = "auto"
     """It gives each setting that is left at None. auto is paper on a GPU and quick on a CPU."""
-    seed: int = 0
-    """Decides the weights, the windows, the dropout masks and the evaluation's episodes."""
+    seed: int | None = None
+    """0 by default. Decides the weights, the windows, dropout and the evaluation's episodes."""
     init: str | Path | None = None
     """A run's folder or a policy file. Starts from its weights, with its scales and sizes."""
     resume: bool = False
-    """Continue the run in --out, with the same settings. More --steps extend it."""
+    """Continue the run in --out, with its own settings. More --steps extend it."""
     dataset_steps: int | None = None
     """Size of built-in data. By default a set that you name is as large as D4RL's."""
 
@@ -166,10 +165,18 @@ class TrainConfig(Layout, Machine, Monitoring, Critic, Optimiser, Model, Start, 
         if self.resume and self.out is None:
             raise InputError("--resume needs --out, the folder of the run to continue.")
 
+    def preset_on(self, gpu: bool) -> Literal["paper", "quick"]:
+        return self.preset if self.preset != "auto" else "paper" if gpu else "quick"
+
+    def given(self) -> dict[str, Any]:
+        """The settings that are not left open."""
+        values = ((x, getattr(self, x.name)) for x in dataclasses.fields(TrainConfig))
+        return {f.name: x for f, x in values if type(x) is not type(f.default) or x != f.default}
+
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **given: Any) -> "TrainConfig":
         """From TOML, or from a run's config.json. What is `given` overrides the file."""
-        values, record = read_with_record(path, [cls], given)
+        values, record = read_config(path, [cls], given)
         return Repeat(**values, record=record) if record else TrainConfig(**values)
 
 

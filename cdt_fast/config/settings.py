@@ -8,6 +8,9 @@ from cdt_fast.config.limits import check_indexable
 from cdt_fast.config.run import Method, TrainConfig
 from cdt_fast.errors import InputError
 
+# These leave the weights alone.
+CADENCES = ("eval_episodes", "interim_episodes", "eval_every", "log_every", "checkpoint_every")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -88,11 +91,7 @@ PRESETS = {
 
 def resolve_settings(config: TrainConfig, preset: str, /, **changes: Any) -> Settings:
     """The preset, overridden by a variant's `changes` to it, and those by what the user set."""
-    given = changes | {
-        field.name: value
-        for field in dataclasses.fields(Settings)
-        if (value := getattr(config, field.name)) is not None
-    }
+    given = changes | {name: x for name, x in config.given().items() if hasattr(Settings, name)}
     if "alpha_max" in given:
         given.setdefault("alpha_min", min(PRESETS[preset].alpha_min, given["alpha_max"]))
     steps = given.get("steps", PRESETS[preset].steps)

@@ -1,6 +1,5 @@
 """checkpoint.safetensors: all that resuming needs."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,16 @@ from cdt_fast.acting.tensor_file import (
     load_tensors,
     save_tensors,
 )
-from cdt_fast.config import flag
+from cdt_fast.config.merge import arithmetic_in, differences, refuse_differences
+from cdt_fast.config.record import with_later_settings
+from cdt_fast.config.settings import CADENCES
 from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import CHECKPOINT, RunFolder, read_json
+from cdt_fast.method.variants import find_variant
+from cdt_fast.runs.folder import CHECKPOINT, RunFolder, read_record
 
-VERSION = 3
+VERSION = 4
+ADVICE = "Resume with the flags that started it."
 TOTALS_OF_VERSION_1 = ("reward_loss", "hinge", "action_error", "steps")
-FIXED_IN_VERSION_3 = {
-    **{"discount": 0.99, "critic_learning_rate": 2e-3, "critic_weight_decay": 0.4},
-    **{"critic_trace": 0.97, "critic_optimism": 0.3, "critic_step_scale": 1.0},
-}
 
 
 def save_checkpoint(
@@ -37,7 +36,15 @@ def save_checkpoint(
 def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     state, header = load_tensors(folder / CHECKPOINT, "checkpoint", VERSION)
     check_sum(folder / CHECKPOINT, state, header)
-    return state, header
+    return state, _migrated(folder, header, state)
+
+
+def saved_choices(folder: Path) -> dict[str, Any]:
+    """The recipe and the set-up of the run in this folder, if it has a checkpoint."""
+    if not (folder / CHECKPOINT).is_file():
+        return {}
+    header = _migrated(folder, load_header(folder / CHECKPOINT, "checkpoint", VERSION), {})
+    return header["recipe"] | header["setup"]
 
 
 def load_checkpoint(
@@ -45,9 +52,6 @@ def load_checkpoint(
 ) -> dict[str, Tensor]:
     """Also drops the metrics logged after the checkpoint, since those steps are run again."""
     state, header = _read_for(run.path, recipe)
-    if header["version"] == 1 and "totals" in state:
-        totals = zip(TOTALS_OF_VERSION_1, state.pop("totals").flatten(), strict=False)
-        state |= {f"totals.{name}": x for name, x in totals if f"totals.{name}" in like}
     check_shapes(run.path / CHECKPOINT, state, {name: x.shape for name, x in like.items()})
     run.rewind(header["rows"])
     return state
@@ -65,12 +69,12 @@ def load_part(
 
 def _read_for(folder: Path, recipe: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Refuses the checkpoint of a run with another recipe."""
-    path = folder / CHECKPOINT
     state, header = read_checkpoint(folder)
-    saved = _recipe(header)
-    if saved.get("fingerprint") != recipe["fingerprint"]:
+    path, saved = folder / CHECKPOINT, header["recipe"]
+    changed = differences(recipe, saved)
+    if "fingerprint" in changed:
         raise InputError(f"{path}: this run was trained on other data.")
-    if len({x.get("ends_checksum") for x in (saved, recipe)} - {None}) > 1:
+    if "ends_checksum" in changed:
         raise InputError(f"{path}: in this run, other episodes truly ended. See --true-ends.")
     if recipe["steps"] < (end := saved["steps"]):
         raise InputError(
@@ -79,41 +83,18 @@ def _read_for(folder: Path, recipe: Mapping[str, Any]) -> tuple[dict[str, Tensor
         )
     # An extension must agree with the run up to its end.
     recipe = {**recipe, "steps": end, "restarts": [x for x in recipe["restarts"] if x < end]}
-    for name, value in recipe.items():
-        if saved.get(name) != value:
-            raise InputError(
-                f"{path}: this run has {flag(name)} {saved.get(name)}, not {value}. "
-                "Resume with the flags that started it."
-            )
+    refuse_differences(recipe, saved, f"{path}: this run has", ADVICE)
     return state, header
 
 
-def saved_choices(path: Path) -> dict[str, Any]:
-    """The recipe and the set-up of the run in this folder, if it has a checkpoint."""
-    if not (path / CHECKPOINT).is_file():
-        return {}
-    header = load_header(path / CHECKPOINT, "checkpoint", VERSION)
-    return _recipe(header) | (header.get("setup") or setup_from_config(path / "config.json"))
-
-
-def setup_from_config(path: Path) -> dict[str, Any]:
-    """For a checkpoint without one. A run that was killed as it began has no config.json either."""
-    return recorded_setup(read_json(path) if path.exists() else {})
-
-
-def recorded_setup(config: Mapping[str, Any]) -> dict[str, Any]:
-    names = "preset", "backend", "precision", "matmul", "simd", "kernels"
-    setup = {name: config.get(name) for name in names}
-    if setup["backend"] == "triton":
-        setup["kernels"] = setup["kernels"] or "parts"  # the format leaves this key optional
-    threads = re.search(r"(\d+) threads", config.get("runtime", ""))
-    setup |= {"device": "cpu" if threads else "cuda", "threads": threads and int(threads[1])}
-    return setup if config else {}
-
-
-def _recipe(header: dict[str, Any]) -> dict[str, Any]:
-    recipe = {"holdout": 0.0, "restarts": []} | header.get("recipe", {})
-    if "steps" in recipe and "discount" not in recipe:
-        first_leg = min([*recipe["restarts"], recipe["steps"]])
-        recipe |= FIXED_IN_VERSION_3 | {"critic_steps": min(15 * first_leg, 10_000)}
-    return recipe
+def _migrated(folder: Path, header: dict[str, Any], state: dict[str, Tensor]) -> dict[str, Any]:
+    """The header as this release would have written it. `state` is changed in place."""
+    if header["version"] == VERSION:
+        return header
+    recipe, config = with_later_settings(header["recipe"]), read_record(folder)
+    if header["version"] == 1 and "totals" in state:
+        own = *find_variant(recipe["variant"]).metrics, "steps"
+        totals = zip(TOTALS_OF_VERSION_1, state.pop("totals").flatten(), strict=False)
+        state |= {f"totals.{name}": x for name, x in totals if name in own}
+    setup = {name: config[name] for name in ("preset", *CADENCES) if name in config}
+    return header | {"recipe": recipe, "setup": setup | header.get("setup", arithmetic_in(config))}

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from cdt_fast.config.record import VERSION, check_version
+from cdt_fast.config import record
 from cdt_fast.errors import InputError
 from cdt_fast.files import naming, write_atomically
 from cdt_fast.runs.board import Board
@@ -39,19 +39,25 @@ def check_resumable(path: Path) -> None:
         check_unused(path, f"It has no {CHECKPOINT} to resume from.")
 
 
-def read_json(path: Path, newest: int = VERSION) -> dict[str, Any]:
+def read_json(path: Path, newest: int = record.VERSION) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: this file is damaged, or not from cdt_fast.") from error
-    check_version(path, version, newest)
+    record.check_version(path, version, newest)
     return content
 
 
-def parse_metrics(path: Path, lines: list[bytes]) -> list[Row]:
-    rows = []
-    for number, line in enumerate(lines, 1):
+def read_record(folder: Path) -> dict[str, Any]:
+    """A run's config.json. One that was killed as it began has none."""
+    path = folder / record.NAME
+    return record.migrated(path, read_json(path)) if path.is_file() else {}
+
+
+def read_metrics(folder: Path, count: int | None = None) -> list[Row]:
+    path, rows = folder / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().splitlines()[:count], 1):
         try:
             rows.append(json.loads(line))
         except ValueError as error:
@@ -92,8 +98,10 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return (self.path / CHECKPOINT).is_file()
 
-    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        text = json.dumps({"format_version": VERSION, **content}, indent=2)
+    def write_json(
+        self, name: str, content: Mapping[str, Any], version: int = record.VERSION
+    ) -> None:
+        text = json.dumps({"format_version": version, **content}, indent=2)
         write_atomically(self.path / name, f"{text}\n".encode())
 
     def log(self, row: Row) -> None:
@@ -107,9 +115,7 @@ class RunFolder:
 
     def rewind(self, count: int) -> None:
         """Takes up the first `count` lines of an earlier attempt, and drops the rest."""
-        metrics = self.path / "metrics.jsonl"
-        lines = metrics.read_bytes().splitlines()[:count] if metrics.exists() else []
-        self.rows = parse_metrics(metrics, lines)
+        self.rows = read_metrics(self.path, count) if (self.path / "metrics.jsonl").exists() else []
         self._rewrite()
 
     def amend(self, scores: Row) -> None:

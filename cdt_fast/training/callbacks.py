@@ -9,7 +9,7 @@ from typing import Any
 
 from cdt_fast.acting import policy_file
 from cdt_fast.acting.policy import Policy
-from cdt_fast.config.record import INIT
+from cdt_fast.config.record import INIT, NAME
 from cdt_fast.engine.engine import Engine, Snapshot, steps_in
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import describe_scores, evaluate
@@ -17,14 +17,13 @@ from cdt_fast.evaluation.validation import Validation, describe_validation, vali
 from cdt_fast.evaluation.verdict import verdict
 from cdt_fast.reporter import Reporter
 from cdt_fast.runs.checkpoint import save_checkpoint, saved_choices
-from cdt_fast.runs.folder import BEST, Row, RunFolder, read_json
+from cdt_fast.runs.folder import BEST, Row, RunFolder, read_record
 from cdt_fast.runs.plots import plot_curves, plot_estimates
 from cdt_fast.runs.summary import best_row, summarize
 from cdt_fast.training.interrupts import Interrupted, Interrupts
 from cdt_fast.training.listeners import Listener, Report
-from cdt_fast.training.plan import Plan, package_versions
+from cdt_fast.training.plan import Plan
 from cdt_fast.training.policies import Policies
-from cdt_fast.training.repeating import record_extras
 
 _PLOTTING = threading.Lock()  # Matplotlib's text layout is not safe for two runs at once
 
@@ -48,6 +47,9 @@ def default_callbacks(run: Run) -> list[Listener]:
 class _Callback(Listener):
     def __init__(self, run: Run) -> None:
         self.run, self.plan, self.settings = run, run.plan, run.plan.settings
+
+    def _policy(self, state: Snapshot) -> Policy:
+        return Policy(self.run.policies.deployable(state), self.run.policies.runtime)
 
 
 class Progress(_Callback):
@@ -73,9 +75,8 @@ class Evaluation(_Callback):
                 raise
 
     def on_interrupt(self) -> None:
-        if (
-            self._unfinished is not None
-        ):  # a resumed run can make up for its first step's line alone
+        # A resumed run can make up for its first step's line alone.
+        if self._unfinished is not None:
             self.run.engine.restore(self._unfinished)
 
     def on_end(self, summary: dict[str, Any]) -> None:
@@ -85,7 +86,7 @@ class Evaluation(_Callback):
     def _scores(self, state: Snapshot, is_last: bool) -> Row:
         run, plan, settings, scores = self.run, self.plan, self.settings, {}
         with run.interrupts.at_once():
-            policy = Policy(run.policies.deployable(state), run.policies.runtime)
+            policy = self._policy(state)
             if plan.task is not None and plan.simulator is not None:
                 count = (not is_last and settings.interim_episodes) or settings.eval_episodes
                 scores = evaluate(
@@ -168,35 +169,31 @@ class Verdict(_Callback):
         run, plan = self.run, self.plan
         if plan.simulator is None:
             with run.interrupts.at_once():
-                policy = Policy(
-                    run.policies.deployable(run.engine.snapshot()), run.policies.runtime
-                )
+                policy = self._policy(run.engine.snapshot())
                 summary |= verdict(policy, plan.log, plan.data, check=run.interrupts.check)
 
 
 class Summary(_Callback):
     """Writes config.json, and fills and writes the summary."""
 
-    def _used(self) -> dict[str, Any]:
-        sampler, out = self.run.engine.feed.description, str(self.run.folder.path)
-        return self.plan.provenance() | {"sampler": sampler, "out": out}
+    def _place(self) -> dict[str, Any]:
+        return {"sampler": self.run.engine.feed.description, "out": str(self.run.folder.path)}
 
     def on_start(self) -> None:
-        plan, folder, recipe = self.plan, self.run.folder, self.plan.recipe()
-        used, path = self._used(), folder.path / "config.json"
-        if not path.exists():
-            config = vars(self.settings) | recipe | used | {"versions": package_versions()}
-            folder.write_json(path.name, config | record_extras(plan.config, recipe, plan.task))
+        folder, now = self.run.folder, self.plan.record() | self._place()
+        if not (folder.path / NAME).exists():
+            folder.write_json(NAME, now)
         elif self.run.engine.steps_done < self.settings.steps:
             (folder.path / "summary.json").unlink(missing_ok=True)  # it marks a finished run
-            config = read_json(path) | {name: recipe[name] for name in ("steps", "restarts")}
-            if config.get("runtime") != used["runtime"]:
-                config["resumed_with"] = used["runtime"]
-            folder.write_json(path.name, config)
+            config = read_record(folder.path) | {name: now[name] for name in ("steps", "restarts")}
+            if config.get("runtime") != now["runtime"]:
+                config["resumed_with"] = now["runtime"]
+            folder.write_json(NAME, config)
 
     def on_end(self, summary: dict[str, Any]) -> None:
         summary |= {"steps": self.run.engine.steps_done, "variant": self.plan.variant.name}
-        summary |= self._used() | summarize(self.run.folder.rows, self.settings)
+        summary |= self.plan.provenance() | self._place()
+        summary |= summarize(self.run.folder.rows, self.settings)
         summary["data_return_mean"] = float(self.plan.log.episode_returns.mean())
         self.run.folder.write_json("summary.json", summary)
 

@@ -9,12 +9,12 @@ from cdt_fast.acting import policy_file
 from cdt_fast.acting.matching import matched
 from cdt_fast.acting.policy import Policy
 from cdt_fast.config import Layout, Source, record
-from cdt_fast.config.layout import NONE, RIVALS
+from cdt_fast.config.merge import merge
 from cdt_fast.data.sources import load_dataset, takes_flags
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.verdict import verdict
 from cdt_fast.reporter import SILENT, Reporter
-from cdt_fast.runs.folder import BEST, read_json
+from cdt_fast.runs.folder import BEST, read_record
 
 
 def judge(
@@ -40,7 +40,7 @@ def judge_on(
 ) -> dict[str, Any]:
     """`run` is where the policy came from, and `env` is a built-in set's task."""
     config = {} if run is None else _record(run.expanduser())
-    layout = _overridden(config.get("layout", {}) if takes_flags(dataset) else {}, given)
+    layout = merge(given, config.get("layout", {}) if takes_flags(dataset) else {})
     log = load_dataset(dataset, env or policy.env, None, reporter, **layout)
     reporter.line(f"{log.source}: {len(log.rewards):,} steps")
     for remark in log.how_it_was_read():
@@ -56,19 +56,9 @@ def judge_on(
 def _record(run: Path) -> dict[str, Any]:
     """Empty for a policy file that has left its run."""
     folder = run.parent if run.name in (policy_file.NAME, BEST) else run
-    if not (path := folder / record.NAME).is_file():
-        return {}
-    config = read_json(path)
+    config = read_record(folder)
     try:
         Layout(**config.get("layout", {}))
     except (TypeError, InputError) as error:
-        raise InputError(f"{path}: its layout is damaged ({error}).") from error
+        raise InputError(f"{folder / record.NAME}: its layout is damaged ({error}).") from error
     return config
-
-
-def _overridden(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag also replaces those that do its job in another way."""
-    replaced = {x for names in RIVALS if not given.keys().isdisjoint(names) for x in names}
-    if "time_column" in replaced and given.get("time_column") in (None, NONE):
-        replaced |= {"max_gap", "date_order"}
-    return {name: x for name, x in own.items() if name not in replaced} | dict(given)

@@ -3,26 +3,31 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cdt_fast.config import Settings, TrainConfig
+from cdt_fast.config.merge import CHOICES
+from cdt_fast.config.record import DERIVED, STRETCH
+from cdt_fast.config.settings import CADENCES
 from cdt_fast.data.holdout import default_share, hold_out, stretch_steps
 from cdt_fast.data.sources import load_dataset, source_name
 from cdt_fast.data.store import Dataset
 from cdt_fast.engine import host, memory
 from cdt_fast.envs.simulators import simulator_name
-from cdt_fast.envs.tasks import task_from_flag
+from cdt_fast.envs.tasks import Task, function_name, task_from_flag
 from cdt_fast.errors import InputError
 from cdt_fast.method.check import check_variant
-from cdt_fast.method.declaration import takes_target
 from cdt_fast.method.networks import Architecture
 from cdt_fast.method.variants import find_variant, settings_for
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
-from cdt_fast.training import repeating, resuming, trial
+from cdt_fast.training import earlier_run, trial
 from cdt_fast.training.init import find_init
 from cdt_fast.training.init_units import kept_units
 from cdt_fast.training.notes import data_notes, unit_notes
@@ -30,9 +35,6 @@ from cdt_fast.training.task_choice import match_task
 from cdt_fast.training.units import check_action_units, fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
-# These leave the weights alone.
-CADENCES = ("eval_episodes", "interim_episodes", "eval_every", "log_every", "checkpoint_every")
-STRETCH = "heldout_stretch_steps"  # null or missing where whole episodes are held out
 
 
 def package_versions(names: tuple[str, ...] = PACKAGES) -> dict[str, str]:
@@ -49,37 +51,17 @@ def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
 
 
 class Plan:
-    def __init__(
-        self,
-        config: TrainConfig,
-        reporter: Reporter,
-        saved: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, config: TrainConfig, reporter: Reporter, saved: Mapping[str, Any]) -> None:
         """Checks the settings first, since the data may take minutes to record.
 
         `saved` has the choices of the run that this one resumes, if any.
         """
-        self.init, self._saved = find_init(config, saved), saved
-        config = resuming.kept_settings(config, saved)
-        self.config = config = self.init.settings(config) if self.init else config
-        self.variant = check_variant(find_variant(config.variant or Settings.variant))
-        self._takes_target = takes_target(self.variant.networks)
-        if config.target_return is not None and not self._takes_target:
-            raise InputError(
-                f"--target-return: a {self.variant} policy reads no return, so it takes none."
-            )
-        setup = saved or repeating.usable_setup(config)
-        # Sums are split by thread, so a resumed or repeated run keeps the count.
-        self.threads = None if resuming.moves(config, setup) else setup.get("threads")
-        with host.own_modes(self.threads):
-            self.runtime = resuming.run_runtime(config, setup)
-            self._runtime_line = self.runtime.describe()
-            self._arithmetic = resuming.arithmetic(self.runtime)
+        self._saved, self._repeated = saved, getattr(config, "record", {})
+        self._earlier = saved or self._repeated
+        config = self._choose_variant(config)
+        self._choose_runtime(config)
         named = None if config.env is None else task_from_flag(config.env)
-        self.preset: str = config.preset
-        if self.preset == "auto":
-            self.preset = "paper" if self.runtime.device.type == "cuda" else "quick"
-        config, remark = trial.with_data_named(config, self.preset, saved)
+        config, remark = trial.with_data_named(config, self.preset, resumes=bool(saved))
         self.config, settings = config, settings_for(config, self.preset)
         trunk = TrunkSize(settings.width, settings.heads, settings.layers, 3 * settings.context)
         self.kernels, self._kernel_notes = self.runtime.kernels_for(trunk)
@@ -89,22 +71,9 @@ class Plan:
 
         source = source_name(config.dataset, named.name if named else None) + remark
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
-        data = load_data(config, reporter)
-        data = self.init.aligned(data) if self.init else data
-        # A run that began with no task goes on with none, though its data may name one by now.
-        taskless = bool(saved) and saved.get("env") is None and config.env is None
-        task, self._task_notes = (None, []) if taskless else match_task(config.env, named, data)
-        data = data if task is None else data.within(task.horizon)
-        self.task, self.env_id = task, None if task is None or task.make else task.env_id
+        self._split(load_data(config, reporter), named)
+        data, task = self.log, self.task
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None
-        self.holdout = config.holdout
-        if self.holdout is None:
-            self.holdout = default_share(data) if task is None else 0.0
-        earlier = saved or repeating.record_of_split(config, data.fingerprint, self.holdout)
-        keeps_whole = bool(earlier) and earlier.get(STRETCH) is None
-        self._stretch = None if keeps_whole else stretch_steps(data, self.holdout)
-        # Training draws from `data`, whose long episodes may be cut. `log` has the real ones.
-        self.log, self.data = data, hold_out(data, self.holdout, self._stretch)
 
         if task is not None and not saved:
             check_action_units(data, task)
@@ -115,7 +84,7 @@ class Plan:
             settings = dataclasses.replace(settings, action_error_threshold=threshold)
         self.settings = settings
         self.target_return = config.target_return
-        if self.target_return is None and self._takes_target:
+        if self.target_return is None and self.variant.takes("target_return"):
             self.target_return = units.target_return
 
         dims = self.data.observations.shape[1], self.data.actions.shape[1]
@@ -128,6 +97,47 @@ class Plan:
             task.name if task else Path(sources if isinstance(sources, str) else sources[0]).stem
         )
         self.name = f"{subject}-{settings.variant}-seed{settings.seed}"
+
+    def _choose_variant(self, config: TrainConfig) -> TrainConfig:
+        """Returns the flags, and under them what a checkpoint and then `--init` settle."""
+        self.init = find_init(config, self._saved)
+        config = earlier_run.resumed_config(config, self._saved) if self._saved else config
+        config = self.init.settings(config) if self.init else config
+        self.variant = check_variant(find_variant(config.variant or Settings.variant))
+        if config.target_return is None or self.variant.takes("target_return"):
+            return config
+        if config.target_return != self._earlier.get("target_return"):
+            raise InputError(
+                f"--target-return: a {self.variant} policy reads no return, so it takes none."
+            )
+        return dataclasses.replace(config, target_return=None)  # it was another variant's
+
+    def _choose_runtime(self, config: TrainConfig) -> None:
+        resumes = bool(self._saved)
+        self.runtime, self.threads = earlier_run.kept_runtime(config, self._earlier, resumes)
+        on_gpu = self.runtime.device.type == "cuda"
+        self.preset = config.preset_on(on_gpu)
+        with host.own_modes(self.threads):
+            self._runtime_line = self.runtime.describe()
+            self._cpu_threads = None if on_gpu else torch.get_num_threads()
+
+    def _split(self, data: Dataset, named: Task | None) -> None:
+        """Finds the data's task, and holds some of the data out."""
+        config, earlier = self.config, self._earlier
+        data = self.init.aligned(data) if self.init else data
+        # A resumed run's task is in its settings, whatever its data names by now.
+        has_none = self._saved and named is None
+        task, self._task_notes = (None, []) if has_none else match_task(config.env, named, data)
+        data = data if task is None else data.within(task.horizon)
+        self.task, self.env_id = task, None if task is None or task.make else task.env_id
+        self.holdout = config.holdout
+        if self.holdout is None:
+            self.holdout = default_share(data) if task is None else 0.0
+        self._stretch = stretch_steps(data, self.holdout)
+        if (earlier.get("fingerprint"), earlier.get("holdout")) == (data.fingerprint, self.holdout):
+            self._stretch = earlier.get(STRETCH)
+        # Training draws from `data`, whose long episodes may be cut. `log` has the real ones.
+        self.log, self.data = data, hold_out(data, self.holdout, self._stretch)
 
     def _sized(
         self, settings: Settings, dims: tuple[int, int], time_steps: int, episodes: int
@@ -151,13 +161,18 @@ class Plan:
             extra["env"] = f"a function whose actions run from {low} to {high}"
         extra["init_fingerprint"] = self.init and self.init.fingerprint
         extra |= self.variant.preparation().recipe(self.log)
-        recipe["restarts"] = list(self.settings.restarts)  # as JSON gives it back
         return recipe | extra | {"variant": self.variant.name, "fingerprint": self.data.fingerprint}
 
     def setup(self) -> dict[str, Any]:
-        """What the machine decided, and a resumed run must not decide again."""
+        """What a resumed run takes over, beside the recipe."""
         chosen = {"preset": self.preset, "dataset_steps": self.config.dataset_steps}
-        return chosen | self._arithmetic | {"kernels": self.kernels}
+        chosen |= {name: getattr(self.settings, name) for name in CADENCES}
+        return chosen | self._arithmetic()
+
+    def _arithmetic(self) -> dict[str, Any]:
+        facts = {name: getattr(self.runtime, name) for name in (*CHOICES, "simd")}
+        device = self.runtime.device.type
+        return facts | {"device": device, "kernels": self.kernels, "threads": self._cpu_threads}
 
     @property
     def unbiased_books(self) -> bool:
@@ -172,15 +187,26 @@ class Plan:
             "dataset_steps": len(self.data.rewards),
             "heldout_episodes": len(self.data.held_out),
             "preset": self.preset,
+            **self._arithmetic(),
             "device": str(self.runtime.device),
-            "backend": self.runtime.backend,
-            "precision": self.runtime.precision,
-            "simd": self.runtime.simd,
-            "matmul": self.runtime.matmul,
-            "kernels": self.kernels,
             "runtime": self._runtime_line,
             "simulator": self.simulator,
         }
+
+    def record(self) -> dict[str, Any]:
+        """config.json, which `config/record.py` reads back."""
+        config, recipe, inherited = self.config, self.recipe(), self._repeated.get("derived", {})
+        was_open = [x for x in DERIVED if getattr(config, x) in (None, inherited.get(x))]
+        extras = {
+            "versions": package_versions(),
+            "init": config.init and os.fspath(config.init),
+            "builtin_steps": config.dataset_steps,  # among several sources, the total does not tell
+            "directory": str(Path.cwd()),
+            "derived": {name: recipe[name] for name in was_open},
+        }
+        if self.task and self.task.make:
+            extras |= {"env": None, "env_function": function_name(self.task.make)}
+        return vars(self.settings) | recipe | self.provenance() | extras
 
     def notes(self) -> list[str]:
         """What the user should know about the data and the evaluation."""
@@ -195,7 +221,10 @@ class Plan:
                 f"evaluating in {self.task.env_id} with {self.simulator}: "
                 f"{self.settings.eval_episodes} episodes"
             )
-        notes += resuming.notes(self._arithmetic, self.settings.steps, self._saved)
-        if not self._saved:
-            notes += repeating.notes(self.config, self.setup(), self.recipe())
+        now = self.recipe() | self._arithmetic()
+        if self._saved:
+            notes += earlier_run.resume_notes(now, self._saved)
+        elif self._repeated:
+            versions = {name: importlib.metadata.version(name) for name in ("cdt-fast", "torch")}
+            notes += earlier_run.repeat_notes(now | versions, self._repeated)
         return notes + self._kernel_notes

@@ -33,7 +33,32 @@ def test_a_file_gives_what_its_flags_would(parsed):
 def test_flags_override_a_file_even_with_their_defaults(parsed):
     text = 'seed = 3\npreset = "paper"\nkeep_extremes = true\nend_flags = ["a"]\nenv = "hopper"'
     flags = "--seed=0 --preset auto --no-keep-extremes --end_flags --env None"
-    assert parsed(text, flags) == TrainConfig() != parsed(text)
+    assert parsed(text, flags) == TrainConfig(seed=0) != parsed(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ('cost-column = "c"', "--reward-formula a+b"),
+        ('reward-formula = "a"', "--reward-column r"),
+        ('time-column = "t"\nmax-gap = 2', "--step-column i"),
+        ('time-column = "t"\ndate-order = "dmy"', "--time-column None"),
+        ('dataset = "a.csv"\nreward-column = "r"', "--dataset builtin:dosing"),
+        ('dataset = "builtin:dosing"\ndataset-steps = 9', "--dataset a.csv"),
+        ("restarts = [3]", "--decay none"),
+        ("width = 8", "--init runs/a"),
+        ('matmul = "mkl"', "--precision bf16"),
+        ('precision = "bf16"', "--matmul mkl"),
+        ('kernels = "parts"', "--backend cpu"),
+    ],
+)
+def test_a_flag_also_overrides_what_cannot_stand_beside_it(text, flags, parsed):
+    assert parsed(f"{text}\nseed = 1", flags) == parse([*flags.split(), "--seed", "1"], "train")
+
+
+def test_a_flag_leaves_what_can_stand_beside_it(parsed):
+    config = parsed('time-column = "t"\nmax-gap = 2', "--time-column u --step-column none")
+    assert (config.time_column, config.max_gap) == ("u", 2)
 
 
 def test_paths_start_at_the_file_and_flags_where_they_are_typed(parsed):

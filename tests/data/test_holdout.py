@@ -51,7 +51,7 @@ def test_a_run_that_held_out_whole_episodes_resumes_and_repeats_so(tmp_path, no_
     del header["recipe"]["heldout_stretch_steps"], config["heldout_stretch_steps"]
     header = {name: header[name] for name in ("recipe", "setup", "rows")}
     save_tensors(run / "checkpoint.safetensors", "checkpoint", 2, state, header)
-    (run / "config.json").write_text(json.dumps(config))
+    (run / "config.json").write_text(json.dumps(config | {"format_version": 1}))
 
     resumed = tiny_trainer(logs, steps=2, out=run, resume=True)
     for trainer in (resumed, Trainer(TrainConfig.from_file(run))):

@@ -78,6 +78,18 @@ def test_a_sweep_in_bf16_stays_in_it(cli, logs, tmp_path):
     assert "--precision bf16, not fp32" in cli(f"{LINE} --precision fp32")[2]
 
 
+@pytest.mark.parametrize("axis", ["backend=cpu,reference", "preset=quick,paper"])
+def test_an_axis_that_would_decide_the_precision_leaves_all_runs_in_fp32(axis, cli, logs, tmp_path):
+    assert cli(f"{LINE} --vary {axis}")[0] == 0
+    assert [x["precision"] for x in configs(tmp_path / "s")] == ["fp32", "fp32"]
+
+
+def test_a_sweep_in_fp32_stays_in_it_though_its_back_end_is_an_axis(cli, logs, tmp_path):
+    assert cli(f"{LINE} --precision fp32 --vary backend=cpu")[0] == 0
+    assert cli(f"{LINE} --seeds 0 1")[0] == 0
+    assert [x["precision"] for x in configs(tmp_path / "s")] == ["fp32", "fp32"]
+
+
 @pytest.mark.skipif("mkl" not in libraries() or "avx2" not in _C.SIMD_LEVELS, reason="needs MKL")
 def test_a_version_1_sweep_takes_more_runs(cli, tmp_path):
     pytest.importorskip("gymnasium")

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html.parser
 import json
 
@@ -9,7 +10,7 @@ from cdt_fast.config import Settings
 from cdt_fast.runs.folder import RunFolder
 from cdt_fast.study.report.statistics import estimate
 from cdt_fast.study.sweep.manifest import Manifest
-from cdt_fast.study.sweep.point import Run
+from tests.study.test_sweep import run_at
 
 pytest.importorskip("jinja2")
 
@@ -19,7 +20,7 @@ def report(folder, scores):
     from cdt_fast.study.report.write import write_report
 
     folder.mkdir(exist_ok=True)
-    Manifest(vars(Settings()), list(scores)).save(folder)
+    Manifest([dataclasses.replace(x, settings=vars(Settings())) for x in scores]).save(folder)
     for run, curve in scores.items():
         (folder / run.name).mkdir()
         files = RunFolder(folder / run.name)
@@ -30,13 +31,14 @@ def report(folder, scores):
         if curve:
             controls = {"true": curve[-1] + 1, "mean": curve[-1] - 3}
             controls = {name: {"normalized_score": x} for name, x in controls.items()}
-            files.write_json("result.json", {"controls": {} if run.variant == "dt" else controls})
+            controls = {} if run["variant"] == "dt" else controls
+            files.write_json("result.json", {"controls": controls}, version=1)
     return write_report(folder)[0], (folder / "table.md").read_text()
 
 
 def runs(dataset, variant, curves, env="hopper"):
     threshold = 0.38 if variant == "cdt" else None
-    return {Run(env, dataset, variant, threshold, seed): x for seed, x in enumerate(curves)}
+    return {run_at(env, dataset, variant, threshold, seed): x for seed, x in enumerate(curves)}
 
 
 def test_a_cell_is_the_last_evaluation_and_missing_runs_show(tmp_path):

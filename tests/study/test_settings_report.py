@@ -78,7 +78,8 @@ def test_runs_of_an_unknown_variant_are_told_apart_by_their_threshold(tmp_path):
 def test_runs_of_earlier_releases_stand_beside_todays(logs, tmp_path):
     shutil.copytree(next(V1.glob("sweep/*/")), tmp_path / "r/old")
     shutil.copytree(V2 / "run", tmp_path / "r/unfinished")
-    new = [tiny_trainer(logs, steps=2, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
+    flags = {"steps": 2, "precision": "fp32"}
+    new = [tiny_trainer(logs, **flags, seed=i, out=tmp_path / f"r/{i}").fit() for i in (0, 1)]
     facts = analyse(load_results(tmp_path / "r"))
     assert facts["missing"] == ["unfinished"]
     sizes = ["steps", "batch_size", "context", "width", "layers", "heads"]

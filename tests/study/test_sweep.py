@@ -16,10 +16,16 @@ from cdt_fast.reporter import Reporter
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
 from cdt_fast.study.sweep.point import Run
+from cdt_fast.study.sweep.run_settings import AXES
 from cdt_fast.study.sweep.runner import sweep
 from tests.helpers import TINY, assert_same_tensors, episodes, write_hdf5
 
 SMALL = "--device cpu --width 8 --context 3 --batch-size 4 --layers 1"
+
+
+def run_at(*values):
+    """By task, dataset, variant, threshold and seed."""
+    return Run(tuple(zip(AXES, values, strict=True)))
 
 
 def test_the_papers_study_is_nine_datasets_five_columns_and_three_seeds():
@@ -29,21 +35,21 @@ def test_the_papers_study_is_nine_datasets_five_columns_and_three_seeds():
     ):
         runs = list_runs(Grid(study="paper", data=data), TrainConfig())
         assert len({run.name for run in runs}) == len(runs) == 135
-        assert len({(run.env, run.dataset) for run in runs[:45]}) == 9
-        assert Run("hopper", example, "cdt", 0.4, 2) in runs
+        assert len({(run["env"], run["dataset"]) for run in runs[:45]}) == 9
+        assert run_at("hopper", example, "cdt", 0.4, 2) in runs
 
 
 def test_trains_flags_stand_in_for_an_axis_and_spellings_are_one_run():
     runs = list_runs(Grid(envs=("Hopper", "hopper-v4"), seeds=(1, 1)), TrainConfig(variant="dt"))
-    assert runs == [Run("hopper", "builtin:medium", "dt", None, 1)]
-    assert [run.seed for run in list_runs(Grid(seeds=(1,)), TrainConfig(seed=2))] == [1]
+    assert runs == [run_at("hopper", "builtin:medium", "dt", None, 1)]
+    assert [run["seed"] for run in list_runs(Grid(seeds=(1,)), TrainConfig(seed=2))] == [1]
     with pytest.raises(InputError, match="limit of 10,000"):
         list_runs(Grid(seeds=tuple(range(10_001))), TrainConfig())
 
 
 def test_datasets_with_one_file_name_get_their_own_folders():
     names = {
-        Run(None, x, "dt", None, 0).name for x in ("a/x.csv", "b/x.csv", "../x.csv", "x", "..")
+        run_at(None, x, "dt", None, 0).name for x in ("a/x.csv", "b/x.csv", "../x.csv", "x", "..")
     }
     assert len(names) == 5
     assert not any("/" in name or name.startswith(".") for name in names)
@@ -69,7 +75,7 @@ def test_a_sweep_runs_the_controls_and_refuses_other_settings(cli, tmp_path):
 
 def test_failed_runs_do_not_stop_the_rest(cli, logs, tmp_path):
     write_hdf5(tmp_path / "bad.hdf5", episodes([4]) | {"rewards": [1, 2, float("nan"), 3]})
-    blocked = tmp_path / "s" / Run(None, "logs.hdf5", "cdt", None, 1).name
+    blocked = tmp_path / "s" / run_at(None, "logs.hdf5", "cdt", None, 1).name
     line = f"sweep --datasets bad.hdf5 logs.hdf5 --steps 3 {SMALL} --out s"
     assert cli(line)[0] == 1
     blocked.write_text("in the way")

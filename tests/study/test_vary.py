@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 
 from cdt_fast import TrainConfig, sweep
 from cdt_fast.cli.sweep import parse
+from cdt_fast.config.merge import value_text
 from cdt_fast.errors import InputError
 from cdt_fast.study.report.analysis import analyse
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.manifest import Manifest
-from cdt_fast.study.sweep.run_settings import SETTINGS, resolved, value_text
+from cdt_fast.study.sweep.run_settings import SETTINGS, resolved
 from cdt_fast.study.sweep.vary import parse_axes
 from tests.helpers import episodes, tiny_trainer, write_hdf5
 from tests.test_formats import V1, V2
@@ -95,13 +96,13 @@ def test_several_sources_are_one_dataset_which_takes_the_flags_of_each():
 
 def test_a_set_with_its_own_task_is_not_crossed_with_the_papers():
     runs = listed([], envs=("hopper", "walker2d"), datasets=("builtin:medium", "builtin:dosing"))
-    assert [run.env for run in runs] == ["hopper", "walker2d", None]
+    assert [run["env"] for run in runs] == ["hopper", "walker2d", None]
 
 
 def test_tasks_from_functions_are_told_apart_by_their_names_and_arguments():
     make = pytest.importorskip("gymnasium").make
     runs = listed([], envs=[functools.partial(make, "Pendulum-v1", g=g) for g in (3, 9)])
-    assert [run.env for run in runs] == [f"make('Pendulum-v1', g={g})" for g in (3, 9)]
+    assert [run["env"] for run in runs] == [f"make('Pendulum-v1', g={g})" for g in (3, 9)]
     with pytest.raises(InputError, match="have the name lambda"):
         listed([], envs=[lambda g=g: make("Pendulum-v1", g=g) for g in (3, 9)])
 
@@ -156,7 +157,7 @@ def test_a_wrong_grid_from_python_is_an_input_error(arguments, tmp_path):
 
 
 def test_a_sweep_gains_values_and_axes_and_its_runs_keep_their_folders(tmp_path):
-    plan = Manifest({})
+    plan = Manifest()
     assert admitted(plan, tmp_path, "") == ["seed0"]
     assert admitted(plan, tmp_path, "steps=100,2000") == ["steps=100-seed0", "seed0"]
     assert admitted(plan, tmp_path, "", steps=100) == ["steps=100-seed0"]
@@ -169,7 +170,7 @@ def test_a_sweep_gains_values_and_axes_and_its_runs_keep_their_folders(tmp_path)
 
 
 def test_a_shared_setting_must_hold_for_every_earlier_run(tmp_path):
-    plan = Manifest({})
+    plan = Manifest()
     admitted(plan, tmp_path, "steps=100,200")
     with pytest.raises(InputError, match="--warmup-steps 20, not 10"):
         admitted(plan, tmp_path, "steps=100,300", warmup_steps=10)
@@ -183,12 +184,48 @@ def test_a_stored_sweep_takes_a_new_axis(version, tmp_path):
     plan, before = Manifest.load(folder), [x["mean"] for x in cells(folder)]
     (first, *_), names = plan.runs, [run.name for run in plan.runs]
     kept = ("steps", "batch_size", "context", "width", "layers", "eval_episodes")
-    shared = first.config(TrainConfig(preset="quick", **{x: plan.settings[x] for x in kept}))
+    shared = first.config(TrainConfig(preset="quick", **{x: first.settings[x] for x in kept}))
     runs = list_runs(Grid(), shared, parse_axes(["dropout=0,0.5", "precision=fp32"]))
     assert [run.name in names for run in plan.admit(folder, runs, shared, ())] == [True, False]
     plan.save(folder)
     after = [(x["settings"]["dropout"], x["mean"]) for x in cells(folder)]
     assert all(before) and set(after) == {(0.5, None), *((0, x) for x in before)}
+
+
+def test_the_critics_settings_are_axes_of_the_variants_that_have_one():
+    runs = listed(["discount=0.9,0.99", "critic-trace=0.5"], variants=("dt", "cdt-v"))
+    assert [run.name.removeprefix("builtin_medium-") for run in runs] == [
+        "dt-seed0",
+        "cdt-v-discount=0.9-critic_trace=0.5-seed0",
+        "cdt-v-discount=0.99-critic_trace=0.5-seed0",
+    ]
+
+
+def test_a_stored_sweep_keeps_the_short_critic_that_its_runs_had(tmp_path):
+    folder = shutil.copytree(V2 / "sweep", tmp_path / "s")
+    path = folder / "sweep.json"
+    path.write_text(path.read_text().replace('"variant": "bc"', '"variant": "cdt-v"'))
+    plan = Manifest.load(folder)
+    kept = (
+        "steps",
+        "batch_size",
+        "width",
+        "layers",
+        "eval_episodes",
+        "learning_rate",
+        "eval_every",
+    )
+    flags = {x: plan.runs[0].settings[x] for x in kept}
+    shared = plan.runs[0].config(TrainConfig(preset="quick", **flags))
+    runs = plan.admit(folder, list_runs(Grid(seeds=(0, 1)), shared), shared, ())
+    assert [run.config(shared).critic_steps for run in runs] == [30, 30]
+    with pytest.raises(InputError, match="--critic-steps 30, not 99"):
+        plan.admit(folder, runs, dataclasses.replace(shared, critic_steps=99), ())
+
+    runs = list_runs(Grid(), shared, parse_axes(["discount=0.9,0.99"]))
+    plan.admit(folder, runs, shared, ())
+    plan.save(folder)
+    assert {x["settings"]["discount"] for x in cells(folder)} == {0.9, 0.99}
 
 
 def test_a_flag_that_leaves_the_fingerprint_alone_cannot_change_within_a_sweep(tmp_path):
@@ -248,6 +285,12 @@ def test_flags_override_a_file_in_whatever_form_either_has_a_setting(tmp_path):
     assert found("") == [(seed, "dt", 8, rate) for seed in (1, 2) for rate in (1e-4, 1e-3)]
     flags = "--seed 0 --learning-rate 1 --variants bc --vary width=2,4"
     assert found(flags) == [(0, "bc", 2, 1), (0, "bc", 4, 1)]
+
+
+def test_an_axis_overrides_what_a_file_has_in_its_place(tmp_path):
+    (file := tmp_path / "a.toml").write_text('dataset = "d.csv"\ncost-column = "c"')
+    configs = planned(f"--config {file} --vary reward-formula=a,b")
+    assert [(x.cost_column, x.reward_formula) for x in configs] == [(None, "a"), (None, "b")]
 
 
 @pytest.mark.parametrize("text", ['envs = ["this:A-v0"]', '[vary]\nenv = ["this:A-v0"]'])

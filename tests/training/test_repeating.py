@@ -88,6 +88,16 @@ def test_what_a_run_left_open_follows_the_flags_that_change_it(logs, tmp_path):
     assert (trainer.plan.holdout, trainer.settings.width) == (0.2, 12)
 
 
+def test_a_flag_replaces_the_runs_reward_and_its_variants_target(tmp_path):
+    table, log = np.random.default_rng(0).normal(size=(60, 3)), tmp_path / "a.csv"
+    np.savetxt(log, table, delimiter=",", header="p,u,cost", comments="")
+    flags = {"observation_columns": "p", "action_columns": "u", "episode_steps": 10, "steps": 1}
+    tiny_trainer(log, **flags, cost_column="cost", target_return=3, out=tmp_path / "run").fit()
+    plan = Trainer(TrainConfig.from_file(tmp_path / "run", reward_formula="2*p", variant="bc")).plan
+    np.testing.assert_allclose(plan.log.rewards, 2 * table[:, 0], rtol=1e-6)
+    assert plan.target_return is None
+
+
 @pytest.mark.parametrize("version", [V1, V2], ids=["1", "2"])
 def test_an_earlier_releases_run_comes_again(version, tmp_path, monkeypatch):
     data = open_store(V1 / "store", "v1")

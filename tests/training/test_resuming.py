@@ -9,7 +9,7 @@ import safetensors
 import torch
 from safetensors.torch import load_file, save_file
 
-from cdt_fast import _C, Policy
+from cdt_fast import _C, Policy, TrainConfig, Trainer
 from cdt_fast.engine import host
 from cdt_fast.errors import InputError, TrainingError
 from cdt_fast.runs import checkpoint, folder
@@ -37,13 +37,39 @@ def test_a_resumed_run_computes_as_it_began(in_checkpoint, logs, tmp_path, monke
         tiny_trainer(logs, **FLAGS, matmul="mm", out=whole).fit()
         interrupted(logs, 6, **FLAGS, matmul="mm", out=run)
     if not in_checkpoint:
-        rewrite_header(run / folder.CHECKPOINT, lambda x: (x.pop("setup"), x.pop("sha256")))
+        path = run / folder.CHECKPOINT
+        rewrite_header(path, lambda x: (x.pop("setup"), x.pop("sha256"), x.update(version=1)))
     with host.own_modes(threads=1):
         summary = tiny_trainer(logs, **FLAGS, out=run, resume=True).fit()
         assert torch.get_num_threads() == 1
     assert summary["runtime"] == "device cpu (2 threads) | backend cpu (fp32, portable, mm)"
     for name in (folder.CHECKPOINT, "policy.safetensors"):
         assert_same_tensors(load_file(whole / name), load_file(run / name))
+
+
+def test_a_run_resumes_from_its_folder_alone(logs, tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    flags = FLAGS | {"variant": "dt", "seed": 5, "dropout": 0.2, "log_every": 3, "episode_steps": 9}
+    first = tiny_trainer(logs, **flags, out=whole)
+    first.fit()
+    interrupted(logs, 6, **flags, out=run)
+    for name, value, had in [("seed", 0, 5), ("dropout", 0, 0.2), ("variant", "bc", "dt")]:
+        with pytest.raises(InputError, match=f"has --{name} {had}, not {value}"):
+            Trainer(TrainConfig(out=run, resume=True, **{name: value}))
+    with pytest.raises(InputError, match="this run has --"):
+        Trainer(TrainConfig(out=run, resume=True, preset="paper"))
+    resumed = Trainer(TrainConfig(out=run, resume=True, discount=0.5))  # dt has no critic
+    resumed.fit()
+    assert resumed.settings == first.settings
+    assert_same_tensors(*(load_file(x / folder.CHECKPOINT) for x in (whole, run)))
+
+
+def test_a_checkpoint_never_causes_an_import(logs, tmp_path):
+    interrupted(logs, 6, **FLAGS, out=tmp_path / "run")
+    path = tmp_path / "run" / folder.CHECKPOINT
+    rewrite_header(path, lambda x: (x["recipe"].update(env="planted:A-v0"), x.pop("sha256")))
+    with pytest.raises(InputError, match="has --env planted:A-v0, not None"):
+        tiny_trainer(logs, **FLAGS, out=tmp_path / "run", resume=True)
 
 
 def test_other_arithmetic_is_refused_but_another_back_end_is_a_move(logs, tmp_path):

@@ -69,7 +69,7 @@ def test_a_run_leaves_its_whole_folder(variant, logs, tmp_path):
     }
     assert [row["step"] for row in rows(run)] == [20, 30]
     assert ("alpha" in rows(run)[0]) == (variant == "cdt")
-    assert json.loads((run / "summary.json").read_text()) == summary | {"format_version": 1}
+    assert json.loads((run / "summary.json").read_text()) == summary | {"format_version": 2}
     assert (summary["steps"], summary["backend"], summary["return_mean"]) == (30, "cpu", None)
     config = json.loads((run / "config.json").read_text())
     assert (config["preset"], config["warmup_steps"], config["width"]) == ("quick", 3, 12)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdt_fast.config import CHOICES, SIZES, TrainConfig
+from cdt_fast.config.merge import plain
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import VARIANTS
-from cdt_fast.runs.folder import read_json
+from cdt_fast.runs.folder import read_record
 from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.result import Result, finished_result, load_result
 from cdt_fast.study.sweep.run_settings import (
@@ -20,9 +21,8 @@ from cdt_fast.study.sweep.run_settings import (
     WITHOUT_EFFECT,
     Values,
     applies,
-    plain,
-    recorded,
     resolved,
+    settings_in,
     sources_text,
 )
 
@@ -67,7 +67,7 @@ def find_entries(folder: Path) -> tuple[list[Entry], list[str]]:
 def _planned(folder: Path, plan: manifest.Manifest) -> tuple[list[Entry], list[str]]:
     entries, varied = [], plan.varied
     for run in plan.runs:
-        settings = {name: x for name, x in plan.settings_of(run).items() if run.takes(name)}
+        settings = {name: x for name, x in run.settings.items() if run.takes(name)}
         settings |= dict(run.varied)
         result = finished_result(folder / run.name)
         if result and result.config:
@@ -77,17 +77,17 @@ def _planned(folder: Path, plan: manifest.Manifest) -> tuple[list[Entry], list[s
                 settings |= {name: plain(result.config.get(name)) for name in EXTENSION}
                 varied |= {name for name in EXTENSION if settings[name]}
                 result = dataclasses.replace(result, extras={})  # those are of the shorter run
-        axes = run.dataset, run.env, run.variant, run.threshold, run.seed
+        axes = run["dataset"], run["env"], run["variant"], run[THRESHOLD], run["seed"]
         entries.append(Entry(run.name, *axes, settings, result))
     return entries, [name for name in SETTINGS if name in varied]
 
 
 def _loose(path: Path) -> Entry:
-    config, folder = read_json(path), path.parent
+    config, folder = read_record(path.parent), path.parent
     try:
         variant, dataset = VARIANTS.get(config["variant"]), sources_text(config["dataset"])
         env = config.get("env_function") or config["env"]
-        values = recorded(config) | {THRESHOLD: config[THRESHOLD]}
+        values = settings_in(config) | {THRESHOLD: config[THRESHOLD]}
         values |= {label: config[x][:8] for label, x in CONTENTS.items() if config.get(x)}
         settings = {name: x for name, x in values.items() if applies(name, variant, dataset)}
         threshold = settings.pop(THRESHOLD, None) if variant else None

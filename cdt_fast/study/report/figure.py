@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cdt_fast.config.merge import value_text
 from cdt_fast.runs.plots import new_figure, save_figure
+from cdt_fast.study.report.markup import one_line
 from cdt_fast.study.report.results import ESTIMATE, MEASURES, Column, Results, Row, first_measure
 from cdt_fast.study.sweep.result import Result
-from cdt_fast.study.sweep.run_settings import value_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,7 +64,7 @@ def plot_study(path: Path, results: Results, title: str) -> bytes:
 
 
 def _shortened(text: str) -> str:
-    text = "".join(sign if sign.isprintable() else " " for sign in text)
+    text = one_line(text)
     return text if len(text) <= 36 else f"{text[:12]}…{text[-23:]}"
 
 

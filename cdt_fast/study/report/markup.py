@@ -6,9 +6,9 @@ import io
 import re
 from typing import Any
 
+from cdt_fast.config.merge import value_text
 from cdt_fast.study.report.analysis import Record
 from cdt_fast.study.report.tables import Table
-from cdt_fast.study.sweep.run_settings import value_text
 
 LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -25,14 +25,14 @@ LATEX = {
 }
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
 def markdown_text(text: str) -> str:
     # A bracket starts a link only before "(" or "[". An underscore inside a word is plain.
     active = r"[\\`*|~$#!{@]|\](?=[(\[:])|\[(?![-\d])|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
-    return html.escape(re.sub(active, r"\\\g<0>", _one_line(text)), quote=False)
+    return html.escape(re.sub(active, r"\\\g<0>", one_line(text)), quote=False)
 
 
 def markdown(table: Table) -> str:
@@ -44,7 +44,7 @@ def markdown(table: Table) -> str:
 
 def latex(table: Table, provenance: str) -> str:
     def text(cell: str) -> str:
-        return "".join(LATEX.get(sign, sign) for sign in _one_line(cell))
+        return "".join(LATEX.get(sign, sign) for sign in one_line(cell))
 
     header, *body = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
@@ -69,7 +69,7 @@ def comma_separated(cells: list[Record], varied: list[str]) -> str:
         if not isinstance(value, str):
             return value
         # A spreadsheet would run it as a formula, also where it splits the line at a semicolon.
-        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", _one_line(value))
+        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(value))
 
     records = [
         {name: x for name, x in cell.items() if name != "settings"}

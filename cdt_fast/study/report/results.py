@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cdt_fast.config.merge import value_text
 from cdt_fast.method.declaration import Variant
 from cdt_fast.method.variants import VARIANTS
 from cdt_fast.study.report.entries import Entry, find_entries
 from cdt_fast.study.sweep.result import Result
-from cdt_fast.study.sweep.run_settings import Values, value_text
+from cdt_fast.study.sweep.run_settings import Values
 
 ESTIMATE = "estimated_reward_mean"
 # What a row's cells show: the first of these that its runs have.

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cdt_fast.config.merge import value_text
 from cdt_fast.study.report.analysis import Record
 from cdt_fast.study.report.results import ESTIMATE, MEASURES, Column, settings_order
 from cdt_fast.study.report.statistics import MIN_SEEDS
-from cdt_fast.study.sweep.run_settings import value_text
 
 MISSING, NONE = "missing", "–"
 HELD_OUT = "From held-out logs"

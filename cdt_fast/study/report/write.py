@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from cdt_fast.config.merge import value_text
 from cdt_fast.envs.fields import listing
 from cdt_fast.files import write_atomically
 from cdt_fast.study.report import markup
@@ -13,7 +14,6 @@ from cdt_fast.study.report.analysis import Record, analyse
 from cdt_fast.study.report.figure import plot_study
 from cdt_fast.study.report.results import load_results
 from cdt_fast.study.report.tables import Table, make_tables
-from cdt_fast.study.sweep.run_settings import value_text
 
 UNSET = (None, (), "auto")
 SIZES = {

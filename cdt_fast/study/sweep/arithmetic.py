@@ -6,10 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdt_fast.config import CHOICES, TrainConfig, flag
+from cdt_fast.config import TrainConfig
+from cdt_fast.config.merge import arithmetic_in, refuse_differences
 from cdt_fast.errors import InputError
-from cdt_fast.runs import checkpoint
-from cdt_fast.study.sweep import manifest
+from cdt_fast.runs.folder import read_record
+from cdt_fast.study.sweep.manifest import Manifest
 
 
 class Arithmetic(NamedTuple):
@@ -22,28 +23,25 @@ def keep_arithmetic(
     out: Path, shared: TrainConfig, threads: int | None, varied: Collection[str] = ()
 ) -> Arithmetic:
     """What the flags leave open comes from the runs in `out`. A flag that differs is refused."""
-    plan = manifest.Manifest.load(out) if (out / manifest.NAME).is_file() else None
-    used = plan and _used(out, plan)
-    if not (plan and used):
-        return Arithmetic(shared, threads)
-    free = {*varied, *(x for x in plan.varied if getattr(shared, x) != "auto")}
-    if not {"backend", "precision", "preset", "matmul"}.isdisjoint({*varied, *plan.varied}):
-        free |= {"precision", "matmul", "kernels"}  # these follow from one another
-    kept = {x: used[x] for x in (*CHOICES, "threads") if used.get(x) and x not in free}
-    given = {name: getattr(shared, name, threads) for name in kept}
-    for name, value in given.items():
-        if value not in ("auto", None) and str(value).partition(":")[0] != str(kept[name]):
-            raise manifest.other_setting(out, name, kept[name], value, f"Leave out {flag(name)}")
-    if used["precision"] == "bf16":  # it has one library, and takes no --matmul
-        given.pop("matmul", None)
-    shared = dataclasses.replace(shared, **{x: kept[x] for x in given if given[x] == "auto"})
-    return Arithmetic(shared, kept.get("threads", threads), used["simd"])
+    plan = Manifest.load(out)
+    kept, asked = _used(out, plan), arithmetic_in(vars(shared) | {"threads": threads})
+    free, axes = {*varied, *plan.varied & asked.keys()}, {*varied, *plan.varied}
+    if axes & {"backend", "precision"} or kept.get("precision") == "bf16":
+        free |= {"matmul", "kernels"}  # not every back end and precision has this choice
+    if "backend" in axes and kept.get("device") != "cpu":
+        free.add("precision")
+    kept = {name: x for name, x in kept.items() if name not in free}
+    advice = "Leave out {flag}, or choose another --out."
+    refuse_differences(asked, kept, f"{out} holds a sweep with", advice)
+    threads, simd = kept.pop("threads", threads), kept.pop("simd", None)
+    shared = dataclasses.replace(shared, **{name: kept[name] for name in kept.keys() - asked})
+    return Arithmetic(shared, threads, simd)
 
 
-def _used(out: Path, plan: manifest.Manifest) -> dict[str, Any] | None:
+def _used(out: Path, plan: Manifest) -> dict[str, Any]:
     """From the first run that says. Threads count on a CPU alone."""
     for run in plan.runs:
         with contextlib.suppress(InputError):  # a damaged one
-            if setup := checkpoint.setup_from_config(out / run.name / "config.json"):
-                return setup
-    return None
+            if used := arithmetic_in(read_record(out / run.name)):
+                return used
+    return {}

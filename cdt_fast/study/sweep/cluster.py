@@ -22,7 +22,7 @@ from cdt_fast.runs.folder import CHECKPOINT
 from cdt_fast.study.sweep.arithmetic import Arithmetic
 from cdt_fast.study.sweep.executor import Ended, Event, Job, Stalled
 from cdt_fast.study.sweep.job import Order, run_job
-from cdt_fast.study.sweep.manifest import RESULT
+from cdt_fast.study.sweep.result import RESULT
 from cdt_fast.training.interrupts import Interrupted
 
 try:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cdt_fast.config import DEFAULT_DATASET, Settings, TrainConfig, flag, within_limits
+from cdt_fast.config.merge import listed, plain
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import PAPER_VARIANTS, VARIANTS, VariantName, find_variant
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.run_settings import AXES, FIELDS, OF_THE_DATA, plain, sources_text
+from cdt_fast.study.sweep.run_settings import AXES, OF_THE_DATA, in_order, sources_text
 from cdt_fast.study.sweep.vary import Axes, check_count, several
 
 PAPER_ENVS = ("halfcheetah", "hopper", "walker2d")
@@ -73,23 +74,23 @@ def list_runs(grid: Grid, shared: TrainConfig, vary: Axes | None = None) -> list
     """Seed by seed, so that a sweep cut short has every cell of its table."""
     axes = _axes(grid, shared, vary or {})
     check_count(math.prod(map(len, axes.values())))
-    envs, datasets, variants, thresholds, seeds = map(axes.pop, AXES)
-    tasks, methods = _by_name(envs, _env_name), _by_name(variants, _variant_name)
-    subjects = list(_subjects(list(map(_sources, datasets)), tasks))
+    tasks, methods = _by_name(axes["env"], _env_name), _by_name(axes["variant"], _variant_name)
+    axes |= {"env": tuple(tasks), "variant": tuple(methods)}
+    datasets = axes["dataset"] = tuple(map(_sources, axes["dataset"]))
+    has_other_data = not all(map(_has_own_task, datasets))
     default_variant = functools.cache(_default_variant)
 
     runs = []
-    for seed, (env, sources), name, threshold, *values in itertools.product(
-        seeds, subjects, methods, thresholds, *axes.values()
-    ):
-        varied = dict(zip(axes, values, strict=True))
-        variant = find_variant(methods[name] or default_variant(varied.get("init", shared.init)))
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        env, sources = _subject(point.pop("env"), point.pop("dataset"), has_other_data)
+        method = methods[point.pop("variant")] or default_variant(point.get("init", shared.init))
+        variant = find_variant(method)
         objects: dict[str, Any] = {"dataset": sources} if len(sources) > 1 else {}
         objects |= {"env": tasks[env]} if callable(tasks.get(env)) else {}
         objects |= {} if variant is VARIANTS.get(variant.name) else {"variant": variant}
-        threshold = threshold if variant.constrained else None
-        run = Run(env, sources_text(sources), variant.name, threshold, seed, objects=objects)
-        runs.append(run.varying(varied))
+        names = {"env": env, "dataset": sources_text(sources), "variant": variant.name}
+        runs.append(Run(in_order(names), objects=objects).varying(point))
     for name in vary or ():
         if not any(run.takes(name) for run in runs):
             kind = "datasets" if name in OF_THE_DATA else "variants"
@@ -99,19 +100,19 @@ def list_runs(grid: Grid, shared: TrainConfig, vary: Axes | None = None) -> list
 
 def _axes(grid: Grid, shared: TrainConfig, vary: Axes) -> Axes:
     """The values of each axis. Those of the grid override the shared one, and that the study's."""
-    study, axes = dict(STUDIES[grid.study]), dict(vary)
+    study = {"datasets": (DEFAULT_DATASET,), "seeds": (Settings.seed,)} | STUDIES[grid.study]
+    # The first changes most slowly.
+    axes = dict.fromkeys(("seed", "dataset", "env", "variant", "action_error_threshold"), ()) | vary
     if grid.data == "d4rl":
         study["datasets"] = tuple(f"d4rl:{{env}}-{quality}-v2" for quality in PAPER_QUALITIES)
     for name, plural in AXES.items():
         if name in vary and getattr(grid, plural):
             raise InputError(f"give --vary {name} or {flag(plural)}, not both.")
         single = getattr(shared, name)
-        default = DEFAULT_DATASET if name == "dataset" else FIELDS[name].default  # the whole set
-        own = () if single is None or single == default else (single,)
-        given = vary.get(name) or getattr(grid, plural) or own
+        given = axes[name] or getattr(grid, plural) or (() if single is None else (single,))
         if grid.data and name == "dataset" and (given or grid.study != "paper"):
             raise InputError("--data chooses the data of --study paper. Otherwise use --datasets.")
-        axes[name] = given or study.get(plural, (default,))
+        axes[name] = given or study.get(plural, (None,))
     return axes
 
 
@@ -148,27 +149,23 @@ def _default_variant(init: str | Path | None) -> str:
 
 
 def _sources(dataset: Any) -> tuple[str, ...]:
-    sources = tuple(dataset) if isinstance(dataset, list | tuple) else (dataset,)
+    sources = listed(dataset)
     if not all(isinstance(source, str | os.PathLike) for source in sources):
         raise InputError("a sweep's datasets are paths or names. Save the arrays to a file.")
     return plain(sources)
 
 
-def _subjects(
-    datasets: list[tuple[str, ...]], envs: Iterable[str | None]
-) -> Iterable[tuple[str | None, tuple[str, ...]]]:
+def _subject(
+    env: str | None, sources: tuple[str, ...], has_other_data: bool
+) -> tuple[str | None, tuple[str, ...]]:
     """Beside other data, a built-in set with a task of its own is not crossed with the paper's."""
-    apart = [x for x in datasets if all(map(_names_its_task, x))]
-    for sources, env in itertools.product(datasets, envs):
-        if env is None and any("{env}" in source for source in sources):
-            raise InputError(
-                f"{sources_text(sources)}: {{env}} stands for a task, so it needs --envs."
-            )
-        if env in PAPER_ENVS and sources in apart and len(apart) < len(datasets):
-            env = None
-        yield env, tuple(source.replace("{env}", env or "") for source in sources)
+    if env is None and any("{env}" in source for source in sources):
+        raise InputError(f"{sources_text(sources)}: {{env}} stands for a task, so it needs --envs.")
+    if env in PAPER_ENVS and has_other_data and _has_own_task(sources):
+        env = None
+    return env, tuple(source.replace("{env}", env or "") for source in sources)
 
 
-def _names_its_task(source: str) -> bool:
-    scheme, _, name = source.partition(":")
-    return scheme == "builtin" and name not in PAPER_QUALITIES
+def _has_own_task(sources: tuple[str, ...]) -> bool:
+    parts = (source.partition(":") for source in sources)
+    return all(scheme == "builtin" and name not in PAPER_QUALITIES for scheme, _, name in parts)

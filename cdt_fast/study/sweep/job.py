@@ -14,7 +14,7 @@ from cdt_fast.evaluation.rollout import evaluate
 from cdt_fast.method.declaration import reward_sources, takes_target
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.runs import folder
-from cdt_fast.study.sweep.manifest import RESULT
+from cdt_fast.study.sweep.result import RESULT, VERSION
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.trainer import Trainer
 
@@ -52,7 +52,7 @@ def run_job(
             "seconds": time.monotonic() - started,
             "cpu_seconds": time.process_time() - cpu_started,
         }
-        folder.RunFolder(order.out).write_json(RESULT, controls | times)
+        folder.RunFolder(order.out).write_json(RESULT, controls | times, VERSION)
     except (CdtError, OSError) as error:
         return str(error)
     except Exception as error:  # such as a GPU out of memory: the other runs must go on

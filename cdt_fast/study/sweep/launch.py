@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cdt_fast.config import TrainConfig, within_limits
+from cdt_fast.config.record import without_derived
 from cdt_fast.errors import InputError, TrainingError
 from cdt_fast.reporter import SILENT, Reporter
 from cdt_fast.study.sweep import runner
@@ -13,7 +14,6 @@ from cdt_fast.study.sweep.arithmetic import keep_arithmetic
 from cdt_fast.study.sweep.executor import Executor
 from cdt_fast.study.sweep.grid import Grid, list_runs
 from cdt_fast.study.sweep.local import LocalExecutor
-from cdt_fast.study.sweep.run_settings import own_settings
 from cdt_fast.study.sweep.vary import checked_axes
 
 
@@ -36,7 +36,7 @@ def sweep(
     """
     if (folder := config.out) is None:
         raise InputError("sweep needs --out, the folder for its runs.")
-    config = TrainConfig(**own_settings(vars(config), getattr(config, "record", {})))
+    config = TrainConfig(**without_derived(config.given(), getattr(config, "record", {})))
     out, grid = Path(folder).expanduser(), Grid(**axes)
     if not isinstance(vary, Mapping | None):
         raise InputError('vary must be a dictionary, such as {"context": [5, 10]}.')

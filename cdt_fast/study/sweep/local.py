@@ -172,6 +172,6 @@ def _dismiss(workers: list[_Worker]) -> None:
 
 def _leaves_room(shared: TrainConfig) -> bool:
     """A run that is several times the paper's fills a GPU by itself, and perhaps its memory."""
-    own = resolve_settings(shared, "paper" if shared.preset == "auto" else shared.preset)
+    own = resolve_settings(shared, shared.preset_on(gpu=True))
     work = [x.batch_size * x.context * x.width * x.layers for x in (own, PRESETS["paper"])]
     return work[0] < RUNS_ON_A_GPU * work[1]

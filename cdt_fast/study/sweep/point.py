@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from cdt_fast.config import VARIANT_NAME, TrainConfig
+from cdt_fast.config.limits import checked
+from cdt_fast.config.merge import value_text
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import VARIANTS
 from cdt_fast.study.sweep.run_settings import (
@@ -19,7 +21,6 @@ from cdt_fast.study.sweep.run_settings import (
     Values,
     applies,
     in_order,
-    value_text,
     values_text,
 )
 
@@ -28,70 +29,71 @@ LONGEST_SETTINGS = 100  # in a folder's name, which may have 255 bytes
 
 @dataclass(frozen=True)
 class Run:
-    env: str | None
-    dataset: str
-    variant: str
-    threshold: float | None
-    seed: int
-    varied: Values = ()  # of the sweep's varied settings, those that apply to it
+    values: Values  # its place on each axis that applies to it, and on all of `AXES`
     folder: str = field(default="", compare=False)  # it stays when the sweep gains an axis
     objects: Mapping[str, Any] = field(default_factory=dict, compare=False)  # behind its names
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # once in a sweep
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(VARIANT_NAME, self.variant):
-            raise InputError(f"{self.variant!r} is not a variant's name.")
+        values = dict(self.values)
+        values |= {x: checked(x, FIELDS[x].type, values.get(x)) for x in AXES}
+        object.__setattr__(self, "values", in_order(values))
+        if not re.fullmatch(VARIANT_NAME, self["variant"]):
+            raise InputError(f"{self['variant']!r} is not a variant's name.")
         if not re.fullmatch(r"(\w[\w.=+-]*)?", self.folder):
             raise InputError(f"{self.folder!r} is not the name of a run's folder.")
-        checked = TrainConfig(
-            env=self.env,
-            dataset=self.dataset,
-            action_error_threshold=self.threshold,
-            seed=self.seed,
-        )
-        object.__setattr__(self, "seed", checked.seed)
-        object.__setattr__(self, "threshold", checked.action_error_threshold)
+
+    def __getitem__(self, axis: str) -> Any:
+        return dict(self.values)[axis]
+
+    @property
+    def varied(self) -> Values:
+        """Its place on the axes that only `--vary` gives."""
+        return tuple(pair for pair in self.values if pair[0] not in AXES)
 
     @property
     def name(self) -> str:
         """Its folder. A hash keeps apart the names that would otherwise share one."""
         if self.folder:
             return self.folder
-        threshold = None if self.threshold is None else f"ea{self.threshold!r}"
+        env, dataset, variant, threshold, seed = (self[name] for name in AXES)
+        threshold = None if threshold is None else f"ea{threshold!r}"
         varied = "-".join(f"{name}={_value_slug(value)}" for name, value in self.varied)
         if len(varied) > LONGEST_SETTINGS:
             varied = f"{varied[: LONGEST_SETTINGS - 9]}_{_digest(varied)}"
-        parts = _slug(self.env), _slug(self.dataset), self.variant, threshold, varied
-        return "-".join([*filter(None, parts), f"seed{self.seed}"])
+        parts = _slug(env), _slug(dataset), variant, threshold, varied
+        return "-".join([*filter(None, parts), f"seed{seed}"])
 
     @property
     def data_key(self) -> str:
         """Runs with the same one train on the same data."""
         reading = [f"{name}={value!r}" for name, value in self.varied if name in OF_THE_DATA]
-        return " ".join([self.env or "", self.dataset, *reading])
+        return " ".join([self["env"] or "", self["dataset"], *reading])
 
     def takes(self, name: str) -> bool:
-        return applies(name, self.objects.get("variant", VARIANTS.get(self.variant)), self.dataset)
+        variant = self.objects.get("variant", VARIANTS.get(self["variant"]))
+        return applies(name, variant, self["dataset"])
 
     def varying(self, values: Mapping[str, Any]) -> "Run":
-        """With these as further varied settings."""
+        """With a place on these axes too, where they apply to it."""
         taken = {name: value for name, value in values.items() if self.takes(name)}
+        placed = {name: x for name, x in self.values if name not in AXES or name not in taken}
         if name := next((name for name, value in taken.items() if callable(value)), None):
             raise InputError(f"a sweep writes down its values of {name}, so none can be code.")
-        return dataclasses.replace(self, varied=in_order(taken | dict(self.varied)))
+        return dataclasses.replace(self, values=in_order(taken | placed))
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self, among: Container[str] = FIELDS) -> Iterator[None]:
         """An error in here says which combination it is about."""
         try:
             yield
         except InputError as error:
-            if not self.varied:
+            if not (varied := {name: x for name, x in self.varied if name in among}):
                 raise
-            raise InputError(f"with {values_text(self.varied)}: {error}") from error
+            raise InputError(f"with {values_text(varied)}: {error}") from error
 
     def config(self, shared: TrainConfig) -> TrainConfig:
-        values = self.env, self.dataset, self.variant, self.threshold, self.seed
-        own: dict[str, Any] = dict((*zip(AXES, values, strict=True), *self.varied), **self.objects)
+        own = dict(self.values, **self.objects)
         own |= {x: FIELDS[x].default for x in (*OF_THE_DATA, "target_return") if not self.takes(x)}
         return dataclasses.replace(shared, **own)
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import parse_metrics, read_json
-from cdt_fast.study.sweep.manifest import RESULT
+from cdt_fast.runs.folder import read_json, read_metrics, read_record
+
+RESULT = "result.json"  # the last file that a sweep's run writes, so it marks a finished one
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,5 @@ def finished_result(path: Path) -> Result | None:
 
 
 def load_result(path: Path) -> Result:
-    metrics = path / "metrics.jsonl"
-    curve = parse_metrics(metrics, metrics.read_bytes().splitlines())
-    extras = read_json(path / RESULT) if (path / RESULT).is_file() else {}
-    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-    return Result(read_json(path / "summary.json"), curve, extras, config)
+    extras = read_json(path / RESULT, VERSION) if (path / RESULT).is_file() else {}
+    return Result(read_json(path / "summary.json"), read_metrics(path), extras, read_record(path))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cdt_fast.config import TrainConfig, flag
+from cdt_fast.config.merge import LAYOUT, plain
 from cdt_fast.data.store import Dataset
 from cdt_fast.errors import InputError
 from cdt_fast.reporter import SILENT, Reporter
@@ -14,17 +15,10 @@ from cdt_fast.runs import checkpoint, folder
 from cdt_fast.study.sweep import manifest
 from cdt_fast.study.sweep.executor import Ended, Executor, Job, Stalled
 from cdt_fast.study.sweep.job import Order
-from cdt_fast.study.sweep.manifest import RESULT, Manifest
+from cdt_fast.study.sweep.manifest import Manifest, varied_names
 from cdt_fast.study.sweep.point import Run
-from cdt_fast.study.sweep.result import finished_result
-from cdt_fast.study.sweep.run_settings import (
-    FIELDS,
-    LAYOUT,
-    OF_THE_DATA,
-    plain,
-    resolved,
-    values_text,
-)
+from cdt_fast.study.sweep.result import RESULT, finished_result
+from cdt_fast.study.sweep.run_settings import OF_THE_DATA, resolved, values_text
 from cdt_fast.training.init import Init
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data
@@ -39,13 +33,16 @@ def sweep(
     target_returns: tuple[float, ...] = (),
 ) -> dict[str, str]:
     """Returns why each run that failed did so, by its name."""
-    if shared.preset == "auto":
-        shared = dataclasses.replace(shared, preset="paper" if executor.on_gpu else "quick")
+    shared = dataclasses.replace(shared, preset=shared.preset_on(executor.on_gpu))
+    # These decide a CPU's default precision, which must not differ unseen between their values.
+    decides = varied_names(runs) & {"backend", "preset", "matmul"}
+    if decides and shared.precision == "auto" and not executor.on_gpu:
+        shared = dataclasses.replace(shared, precision="fp32")
     if not (out / manifest.NAME).exists():
         folder.check_unused(out, "Choose another --out; this is not a sweep's folder.")
         _check_reading(runs, shared)
     with _held(out), Interrupts() as interrupts, interrupts.at_once():
-        plan = Manifest.load(out) if (out / manifest.NAME).exists() else Manifest({})
+        plan = Manifest.load(out)
         runs = plan.admit(out, runs, shared, target_returns)
         preset = "" if "preset" in plan.varied else f" | preset {shared.preset}"
         reporter.line(f"{len(runs)} runs | {executor.description}{preset}")
@@ -58,7 +55,7 @@ def sweep(
         for run in runs:
             data = loaded[run.data_key]
             if isinstance(data, Dataset):
-                plan.check_unchanged(out, run.dataset, run.data_key, data.fingerprint)
+                plan.check_unchanged(out, run["dataset"], run.data_key, data.fingerprint)
             if finished_result(out / run.name):
                 continue
             if isinstance(data, Dataset):
@@ -68,7 +65,7 @@ def sweep(
                 failures[run.name] = data
         if len(failures) == len(runs):
             raise InputError(next(iter(failures.values())))
-        for run in {dataclasses.replace(x, seed=0): x for x in jobs if x.varied or inits}.values():
+        for run in {x.varying({"seed": 0}): x for x in jobs if x.varied or inits}.values():
             with run.blamed():
                 executor.check(jobs[run])
         plan.save(out)
@@ -82,7 +79,7 @@ def sweep(
 
 def _check_reading(runs: list[Run], shared: TrainConfig) -> None:
     for name in OF_THE_DATA:
-        if getattr(shared, name) != FIELDS[name].default and not any(x.takes(name) for x in runs):
+        if name in shared.given() and not any(x.takes(name) for x in runs):
             purpose = "says how to read a file" if name in LAYOUT else "sizes built-in data"
             raise InputError(f"{flag(name)} {purpose}, and this sweep has none.")
 
@@ -107,12 +104,11 @@ def _set_aside_if_damaged(path: Path, reporter: Reporter) -> None:
         return
     try:
         folder.check_resumable(path)
-        if (config := path / "config.json").exists():
-            folder.read_json(config)
+        folder.read_record(path)
         if (path / folder.CHECKPOINT).exists():
             checkpoint.read_checkpoint(path)
-        if (path / RESULT).exists() and (metrics := path / "metrics.jsonl").exists():
-            folder.parse_metrics(metrics, metrics.read_bytes().splitlines())
+        if (path / RESULT).exists() and (path / "metrics.jsonl").exists():
+            folder.read_metrics(path)
     except InputError:
         aside = path.rename(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=path.parent))
         reporter.line(f"{path.name} is damaged, and begins again. Its files are in {aside}")
@@ -137,14 +133,14 @@ def _load_datasets(
     for key, run in {run.data_key: run for run in runs}.items():
         reading = tuple(pair for pair in run.varied if pair[0] in OF_THE_DATA)
         try:
-            with dataclasses.replace(run, varied=reading).blamed():
+            with run.blamed(among=OF_THE_DATA):
                 loaded[key] = data = load_data(run.config(shared), reporter)
             reporter.line(", ".join(filter(None, (f"data {data.source}", values_text(reading)))))
         except (InputError, OSError) as error:
             if reading:  # a wrong value must not become part of the sweep
                 raise
             loaded[key] = str(error)
-            reporter.line(f"cannot load {run.dataset}: {error}")
+            reporter.line(f"cannot load {run['dataset']}: {error}")
     return loaded
 
 

@@ -14,16 +14,9 @@ from typing import Any
 
 from cdt_fast.config import CHOICES, PRESETS
 from cdt_fast.config.limits import checked
+from cdt_fast.config.merge import LAYOUT, plain, value_text
 from cdt_fast.errors import InputError
-from cdt_fast.study.sweep.run_settings import (
-    AXES,
-    FIELDS,
-    HYPERPARAMETERS,
-    LAYOUT,
-    SETTINGS,
-    plain,
-    value_text,
-)
+from cdt_fast.study.sweep.run_settings import AXES, FIELDS, HYPERPARAMETERS, SETTINGS
 
 MAX_RUNS = 10_000
 EXAMPLE = "as in --vary context=5,10,20 learning-rate=1e-4,1e-3"
@@ -117,7 +110,7 @@ def _number(text: str, kinds: tuple[Any, ...]) -> Any:
 
 
 def _checked(name: str, value: Any) -> Any:
-    from_preset = name in HYPERPARAMETERS and getattr(PRESETS["paper"], name) is not None
+    from_preset = name in (*HYPERPARAMETERS, "seed") and getattr(PRESETS["paper"], name) is not None
     try:
         value = plain(checked(name, FIELDS[name].type, value))
     except InputError as error:
