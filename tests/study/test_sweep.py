@@ -129,3 +129,8 @@ def test_a_killed_sweep_goes_on_to_the_same_table_and_repeats_no_run(cli, logs, 
     for path in broken.glob("*/policy.safetensors"):
         twin = tmp_path / "whole" / path.relative_to(broken)
         assert_same_tensors(load_file(path), load_file(twin))
+
+
+def test_a_seed_on_an_axis_cannot_be_left_open():
+    with pytest.raises(InputError, match="--seed must be a whole number"):
+        list_runs(Grid(seeds=(None,)), TrainConfig())

@@ -137,10 +137,6 @@ def _values(record: Record, varied: list[str]) -> tuple[str, ...]:
     return tuple(value_text(own[name]) if name in own else NONE for name in varied)
 
 
-def _named(records: list[Record], varied: list[str]) -> list[str]:
-    return [name for name in varied if any(name in record["settings"] for record in records)]
-
-
 def _grid(
     title: str,
     note: str,
@@ -174,7 +170,7 @@ def _listing(
     figures: dict[str, Show],
 ) -> Table:
     """A line for each record: its names, its settings and its figures."""
-    varied = _named(records, varied)
+    varied = [name for name in varied if any(name in record["settings"] for record in records)]
     rows = [
         [*(f(x) for f in names.values()), *_values(x, varied), *(f(x) for f in figures.values())]
         for x in records

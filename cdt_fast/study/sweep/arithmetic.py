@@ -1,15 +1,12 @@
 """How a sweep's runs compute. It decides their weights' last bits, so later runs keep to it."""
 
-import contextlib
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cdt_fast.config import TrainConfig
 from cdt_fast.config.merge import arithmetic_in, refuse_differences
-from cdt_fast.errors import InputError
-from cdt_fast.runs.folder import read_record
 from cdt_fast.study.sweep.manifest import Manifest
 
 
@@ -24,7 +21,8 @@ def keep_arithmetic(
 ) -> Arithmetic:
     """What the flags leave open comes from the runs in `out`. A flag that differs is refused."""
     plan = Manifest.load(out)
-    kept, asked = _used(out, plan), arithmetic_in(vars(shared) | {"threads": threads})
+    kept = next((arithmetic_in(record) for _, record in plan.begun(out)), {})
+    asked = arithmetic_in(vars(shared) | {"threads": threads})
     free, axes = {*varied, *plan.varied & asked.keys()}, {*varied, *plan.varied}
     if axes & {"backend", "precision"} or kept.get("precision") == "bf16":
         free |= {"matmul", "kernels"}  # not every back end and precision has this choice
@@ -36,12 +34,3 @@ def keep_arithmetic(
     threads, simd = kept.pop("threads", threads), kept.pop("simd", None)
     shared = dataclasses.replace(shared, **{name: kept[name] for name in kept.keys() - asked})
     return Arithmetic(shared, threads, simd)
-
-
-def _used(out: Path, plan: Manifest) -> dict[str, Any]:
-    """From the first run that says. Threads count on a CPU alone."""
-    for run in plan.runs:
-        with contextlib.suppress(InputError):  # a damaged one
-            if used := arithmetic_in(read_record(out / run.name)):
-                return used
-    return {}

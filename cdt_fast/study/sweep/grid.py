@@ -83,14 +83,15 @@ def list_runs(grid: Grid, shared: TrainConfig, vary: Axes | None = None) -> list
     runs = []
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
-        env, sources = _subject(point.pop("env"), point.pop("dataset"), has_other_data)
-        method = methods[point.pop("variant")] or default_variant(point.get("init", shared.init))
+        env, sources = _subject(point["env"], point["dataset"], has_other_data)
+        method = methods[point["variant"]] or default_variant(point.get("init", shared.init))
         variant = find_variant(method)
         objects: dict[str, Any] = {"dataset": sources} if len(sources) > 1 else {}
         objects |= {"env": tasks[env]} if callable(tasks.get(env)) else {}
         objects |= {} if variant is VARIANTS.get(variant.name) else {"variant": variant}
-        names = {"env": env, "dataset": sources_text(sources), "variant": variant.name}
-        runs.append(Run(in_order(names), objects=objects).varying(point))
+        point |= {"env": env, "dataset": sources_text(sources), "variant": variant.name}
+        place = {name: point[name] if variant.takes(name) else None for name in AXES}
+        runs.append(Run(in_order(place), objects=objects).varying(point))
     for name in vary or ():
         if not any(run.takes(name) for run in runs):
             kind = "datasets" if name in OF_THE_DATA else "variants"

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -99,14 +99,17 @@ class Manifest:
             _check_same(folder, Layout().layout() | run.config(shared).stated(), used[key])
         return admitted
 
-    def _used(self, folder: Path) -> dict[str, dict[str, Any]]:
-        """For each `data_key`, the settings of a run that has begun."""
-        used = {}
+    def begun(self, folder: Path) -> Iterator[tuple[Run, dict[str, Any]]]:
+        """The runs that have a sound config.json, each with it."""
         for run in self.runs:
-            with contextlib.suppress(InputError):  # a damaged one
-                if run.data_key not in used and (record := read_record(folder / run.name)):
-                    used[run.data_key] = settings_in(record)
-        return used
+            with contextlib.suppress(InputError):
+                if record := read_record(folder / run.name):
+                    yield run, record
+
+    def _used(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """For each `data_key`, the settings of the first run that has begun."""
+        records = {run.data_key: record for run, record in reversed([*self.begun(folder)])}
+        return {key: settings_in(record) for key, record in records.items()}
 
     def _with_own_critic(self, runs: list[Run], shared: TrainConfig) -> list[Run]:
         """Left open, a critic's length is that in the sweep's runs, of the same steps if any."""

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from cdt_fast.config import VARIANT_NAME, TrainConfig
-from cdt_fast.config.limits import checked
+from cdt_fast.config.limits import checked, within_limits
 from cdt_fast.config.merge import value_text
 from cdt_fast.errors import InputError
 from cdt_fast.method.variants import VARIANTS
@@ -36,7 +36,8 @@ class Run:
 
     def __post_init__(self) -> None:
         values = dict(self.values)
-        values |= {x: checked(x, FIELDS[x].type, values.get(x)) for x in AXES}
+        values |= {name: checked(name, FIELDS[name].type, values[name]) for name in AXES}
+        within_limits("seed", values["seed"])  # it cannot be left open
         object.__setattr__(self, "values", in_order(values))
         if not re.fullmatch(VARIANT_NAME, self["variant"]):
             raise InputError(f"{self['variant']!r} is not a variant's name.")
@@ -77,10 +78,9 @@ class Run:
     def varying(self, values: Mapping[str, Any]) -> "Run":
         """With a place on these axes too, where they apply to it."""
         taken = {name: value for name, value in values.items() if self.takes(name)}
-        placed = {name: x for name, x in self.values if name not in AXES or name not in taken}
         if name := next((name for name, value in taken.items() if callable(value)), None):
             raise InputError(f"a sweep writes down its values of {name}, so none can be code.")
-        return dataclasses.replace(self, values=in_order(taken | placed))
+        return dataclasses.replace(self, values=in_order(taken | dict(self.values)))
 
     @contextlib.contextmanager
     def blamed(self, among: Container[str] = FIELDS) -> Iterator[None]:

@@ -18,7 +18,7 @@ from cdt_fast.study.sweep.job import Order
 from cdt_fast.study.sweep.manifest import Manifest, varied_names
 from cdt_fast.study.sweep.point import Run
 from cdt_fast.study.sweep.result import RESULT, finished_result
-from cdt_fast.study.sweep.run_settings import OF_THE_DATA, resolved, values_text
+from cdt_fast.study.sweep.run_settings import OF_THE_DATA, in_order, resolved, values_text
 from cdt_fast.training.init import Init
 from cdt_fast.training.interrupts import Interrupts
 from cdt_fast.training.plan import load_data
@@ -65,7 +65,8 @@ def sweep(
                 failures[run.name] = data
         if len(failures) == len(runs):
             raise InputError(next(iter(failures.values())))
-        for run in {x.varying({"seed": 0}): x for x in jobs if x.varied or inits}.values():
+        cells = {in_order(dict(x.values, seed=0)): x for x in jobs if x.varied or inits}
+        for run in cells.values():
             with run.blamed():
                 executor.check(jobs[run])
         plan.save(out)
