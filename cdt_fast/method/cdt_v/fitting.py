@@ -26,7 +26,7 @@ from cdt_fast.method.networks import Architecture
 from cdt_fast.method.preparation import Context, Preparation, Tensors
 
 ROUND_STEPS, RUN_STEPS = 50, 32
-STRETCH_STEPS = 200
+FEWEST_STEPS, STRETCH_STEPS = 4_000, 200
 
 
 class CriticPreparation(Preparation):
@@ -48,8 +48,10 @@ class CriticPreparation(Preparation):
 class CriticFit:
     def __init__(self, context: Context) -> None:
         self.data, self.scaling, self.settings, self.compute, self.reporter = context
-        self.rounds = math.ceil(self.settings.critic_steps / ROUND_STEPS)
-        self.steps = self.settings.critic_steps // self.rounds  # in each round
+        # A small log would be learned by heart, but values need some rounds to spread.
+        steps = min(self.settings.critic_steps, max(len(self.data.rewards), FEWEST_STEPS))
+        self.rounds = math.ceil(steps / ROUND_STEPS)
+        self.steps = steps // self.rounds  # in each round
         self.observation_dim, self.action_dim = (space.dim for space in self.scaling.spec)
         self._generator = torch.Generator().manual_seed(self.settings.seed)
         self._draws = Draws(self.settings.seed)
