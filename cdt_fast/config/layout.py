@@ -72,6 +72,8 @@ class Layout:
     """A workbook's sheet. * and ? are wildcards. By default the one that has the columns."""
     categorical_columns: tuple[str, ...] = ()
     """Observations or actions whose values have no order, such as ids. Words need no flag."""
+    ends_are: Literal["goals", "failures"] | None = None
+    """In a log of costs, whether to seek or to shun a termination, if its cost does not tell."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

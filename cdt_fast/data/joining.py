@@ -122,6 +122,7 @@ def _facts(parts: Sequence[Dataset]) -> dict[str, Any]:
         **{f"{role}_fields": parts[0].fields(role) for role in ROLES},
         "task": tasks[0][1] if tasks else None,
         "unfinished_steps": parts[-1].manifest["unfinished_steps"],
+        "ends_are": max(x.manifest.get("ends_are") or "" for x in parts) or None,
         "true_ends_from": "inferred" if "inferred" in words else min(words),
         "has_cuts": any(x.manifest.get("has_cuts") for x in parts),
         "parts": [

@@ -26,8 +26,9 @@ class Cause(enum.IntEnum):
     UNKNOWN = 2
     EARLY = 3  # for no stated reason; in a simulator, that can only be a termination
     TERMINATED = 4
-    FAILURE = 5  # in a log of costs, with no sign that it reached a goal
+    FAILURE = 5  # in a log of costs, at one of the worst
     HORIZON = 6  # at the longest length, as did all that terminated
+    GOAL_OR_FAILURE = 7  # in a log of costs, at an ordinary one
 
 
 def decided(
@@ -55,7 +56,7 @@ def decided(
         terminated = is_open | is_stated
     else:
         guessed = ~at_limit & ((said == Cause.DONE) | ((said == Cause.UNTOLD) & has_limit))
-        guessed &= not _saves_costs(rewards, ends[guessed])
+        guessed &= _outcome(rewards, ends[guessed]) == Cause.TERMINATED
         terminated = guessed | is_stated | ((said == Cause.LONE_TERMINAL) & ~at_limit)
         word = "inferred" if (is_open & at_limit).any() else word
     cases = [terminated, ~is_open & ~is_stated, at_limit]
@@ -76,8 +77,7 @@ def refined(
     lengths, terminated = np.diff(starts), causes >= Cause.TERMINATED
     causes = np.where(causes == Cause.EARLY, Cause.UNKNOWN, causes).astype(np.int8)
     if (terminated & (lengths < lengths.max())).any():
-        fails = _saves_costs(rewards, starts[1:][terminated])
-        causes[terminated] = Cause.FAILURE if fails else Cause.TERMINATED
+        causes[terminated] = _outcome(rewards, starts[1:][terminated], facts.get("ends_are"))
     elif terminated.any():
         causes[terminated] = Cause.HORIZON
     elif facts["true_ends_from"] == "inferred" and not facts.get("has_cuts") and np.ptp(lengths):
@@ -88,12 +88,15 @@ def refined(
     return causes, [x for x in truncations if _pay_out(rewards, starts, causes == x)]
 
 
-def _saves_costs(rewards: np.ndarray, ends: np.ndarray) -> bool:
-    """Whether these ends stop a log's costs at no goal. A goal has one of the best rewards."""
+def _outcome(rewards: np.ndarray, ends: np.ndarray, told: str | None = None) -> Cause:
+    """Ending early saves costs, which only a goal may do. A goal has one of the best rewards."""
     sample = rewards[:: len(rewards) // 100_000 + 1]
-    if not len(ends) or sample.mean(dtype=np.float64) >= 0:
-        return False
-    return bool(np.median(rewards[ends - 1]) < np.quantile(sample, 0.95))
+    if not len(ends) or sample.mean(dtype=np.float64) >= 0 or told == "goals":
+        return Cause.TERMINATED
+    last, (poor, good) = np.median(rewards[ends - 1]), np.quantile(sample, [0.25, 0.95])
+    if told == "failures" or last < poor:
+        return Cause.FAILURE
+    return Cause.TERMINATED if last >= good else Cause.GOAL_OR_FAILURE
 
 
 def _pay_out(rewards: np.ndarray, starts: np.ndarray, chosen: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from cdt_fast.acting.policy import Policy
 from cdt_fast.data.spec import Spec
 from cdt_fast.data.store import Dataset
 from cdt_fast.data.stretches import cut, even_cuts
+from cdt_fast.data.termination import Cause
 from cdt_fast.engine import memory
 from cdt_fast.envs.fields import listing
 from cdt_fast.errors import InputError
@@ -152,6 +153,11 @@ def _checked_sample(log: Dataset, split: Dataset | None, spec: Spec) -> Sample:
             f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
         )
     if sample.terminated.any():
+        if np.isin(log.end_causes, (Cause.FAILURE, Cause.GOAL_OR_FAILURE)).any():
+            raise _UnsupportedError(
+                "An episode that fails early saves its costs, so the mean reward would favour "
+                "failing. If those ends are wanted, give --ends-are goals."
+            )
         return sample
     if not is_long and log.terminated_early.mean() > MOST_ENDS_IGNORED:
         raise _UnsupportedError(

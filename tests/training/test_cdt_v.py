@@ -31,10 +31,17 @@ def cliff(reward, flag):
 
 
 @pytest.mark.parametrize(
-    ("reward", "flag", "way"), [(1, "terminals", -1), (1, "timeouts", 1), (-1, "terminals", 1)]
+    ("reward", "flag", "ends_are", "way"),
+    [
+        (1, "terminals", None, -1),
+        (1, "timeouts", None, 1),
+        (-1, "terminals", "goals", 1),
+        (-1, "terminals", "failures", -1),
+    ],
 )
-def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, flag, way):
+def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, flag, ends_are, way):
     flags = {"steps": 20, "batch_size": 16, "learning_rate": 0.02, "one_step_episodes": True}
+    flags["ends_are"] = ends_are
     trainer = tiny_trainer(
         cliff(reward, flag), variant="cdt-v", holdout=0, critic_steps=300, **flags
     )
@@ -45,6 +52,17 @@ def test_the_policy_shuns_a_fall_ignores_a_time_out_and_seeks_a_goal(reward, fla
     for _ in range(20):
         trainer.step()
     assert way * (trainer.policy().act(np.zeros(2))[0] - 0.6) > 0
+
+
+def test_a_costly_termination_is_no_prize_and_an_ordinary_one_is_asked_about():
+    flags = {"variant": "cdt-v", "steps": 20, "batch_size": 16, "learning_rate": 0.02}
+    flags |= {"one_step_episodes": True, "critic_steps": 300}
+    with pytest.raises(InputError, match="--ends-are goals or --ends-are failures"):
+        tiny_trainer(log := cliff(-1, "terminals"), **flags)
+    trainer = tiny_trainer(log | {"rewards": log["rewards"] - log["terminals"]}, **flags)
+    for _ in range(20):
+        trainer.step()
+    assert trainer.policy().act(np.zeros(2))[0] < 0.6
 
 
 def delayed():

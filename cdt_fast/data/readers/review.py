@@ -45,6 +45,7 @@ class SourceReview:
             layout.episode_steps or layout.time_column or layout.missing == "drop"
         )
         rewards = arrays["rewards"] if plan.order is None else arrays["rewards"][plan.order]
+        reading.facts["ends_are"] = layout.ends_are
         causes, reading.facts["true_ends_from"] = decided(
             plan.causes, plan.ends, plan.spans, rewards, layout.true_ends
         )

@@ -6,6 +6,8 @@ import numpy as np
 
 from cdt_fast.config import Settings
 from cdt_fast.data.store import Dataset
+from cdt_fast.data.termination import Cause
+from cdt_fast.errors import InputError
 
 FARTHEST = 1_000  # steps that a termination is taken to forfeit, at most
 KEPT_SHARE, KEPT_STEPS = 0.1, 30_000
@@ -17,7 +19,24 @@ RAREST_STEP, LONGEST_STEP = 6.0, 2.5  # in typical steps; in units of the noise
 
 def end_value(data: Dataset, mean_reward: float, discount: float) -> float:
     """What follows a termination, where a reward counts by its excess over the mean."""
+    if (data.end_causes == Cause.GOAL_OR_FAILURE).any():
+        raise InputError(
+            f"{data.source}: episodes terminate early, which saves their costs, and their last "
+            "costs do not tell if that is wanted. Give --ends-are goals or --ends-are failures."
+        )
+    if (after := _after_failure(data)) is not None:
+        return (after - mean_reward) * discount / (1 - discount)
     return -mean_reward * discount * (1 / (1 - discount)) - _forfeit(data, mean_reward, discount)
+
+
+def _after_failure(data: Dataset) -> float | None:
+    """The reward of each step after a failure, if there are any: as bad as at it, or worse."""
+    failed = data.training_episodes[data.end_causes[data.training_episodes] == Cause.FAILURE]
+    if not len(failed):
+        return None
+    last = np.median(data.rewards[data.episode_starts[failed + 1] - 1])
+    mean, spread = data.statistic("rewards", "mean")[0], data.spread("rewards")[0]
+    return float(min(last, mean - (2 * spread or abs(mean))))
 
 
 def _forfeit(data: Dataset, mean_reward: float, discount: float) -> float:
@@ -61,7 +80,8 @@ def weighted(data: Dataset, start_values: np.ndarray) -> Dataset:
     """
     kept, all_lengths = data.training_episodes, np.diff(data.episode_starts)
     lengths, returns = all_lengths[kept].astype(np.float64), data.episode_returns[kept]
-    returns = np.where(data.terminated[kept], returns, returns * lengths.max() / lengths)
+    ended = returns + (_after_failure(data) or 0) * (lengths.max() - lengths)
+    returns = np.where(data.terminated[kept], ended, returns * lengths.max() / lengths)
     merits = returns - max(_slope(start_values[kept], returns), 0) * start_values[kept]
     order, steps = np.argsort(merits), lengths.sum()
     # Capped, so that a few lucky episodes do not take all.
