@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := pyproject.toml constraints.txt setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/cpu/*)
+# The oldest release that is allowed, in a folder of its own. Triton exists for Linux alone.
+OLDEST_TRITON := $(if $(filter Linux,$(shell uname)),.venv/triton-3.6.0)
 
 .PHONY: install train test test-all lint bench gpu-report
 
@@ -21,8 +23,11 @@ PYTEST := OMP_WAIT_POLICY=passive $(VENV)/python -m pytest -n 2 --dist worksteal
 test: lint
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: lint
-	$(PYTEST) $(ARGS)
+test-all: lint $(OLDEST_TRITON)
+	OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) $(ARGS)
+
+.venv/triton-%: | $(INSTALLED)
+	$(VENV)/python -m pip install --no-deps --target $@ triton==$*
 
 lint: $(INSTALLED)
 	$(VENV)/ruff check .

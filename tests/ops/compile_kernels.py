@@ -27,6 +27,7 @@ from cdt_fast.method.learner import Learner
 from cdt_fast.method.networks import LAST_STEP
 from cdt_fast.ops.triton.layer.rule import Tuning
 from tests.helpers import architecture, random_batch
+from tests.ops import machine_code
 
 
 class AbsentGpu:
@@ -48,16 +49,6 @@ class AbsentGpu:
         return torch.device("cpu")
 
 
-def spills_in_loops(sass):
-    """Accesses to local memory between a backward branch and its target."""
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)
-    code = {int(address, 16): text for address, text in listing}
-    branches = {at: re.search(r"\bBRA\b.*(0x[0-9a-f]+)", text) for at, text in code.items()}
-    loops = [(int(to[1], 16), at) for at, to in branches.items() if to]
-    spills = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
-    return sum(any(start <= at <= end for start, end in loops) for at in spills)
-
-
 def resources(binary):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -71,11 +62,15 @@ def resources(binary):
 
         found = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", dump("-res-usage")))
         spilled = int(found["STACK"]) + int(found["LOCAL"])
+        is_async = "wgmma" in binary.asm["ptx"]
+        code = machine_code.parse(dump("-sass")) if spilled or is_async else {}
         return {
+            "triton": triton.__version__,
             "kernel": binary.name,
             "registers": int(found["REG"]),
             "spilled": spilled,
-            "spills_in_loops": spilled and spills_in_loops(dump("-sass")),
+            "spills_in_loops": machine_code.spills_in_loops(code),
+            "races": machine_code.product_races(code),
             "shared": binary.metadata.shared,
             "atomics": bool(re.search(r"\b(atom|red)\.", binary.asm["ptx"])),
         }

@@ -112,11 +112,11 @@ def embed_backward(
 
 
 @triton.jit
-def _step_gradient(
+def step_gradient(
     d_raw: tl.tensor, sequence: tl.tensor, step: tl.tensor, wanted: tl.tensor, cols: tl.tensor,
     STEPS: tl.constexpr, KINDS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[ROWS, COLS]: for each sequence, the sum over the tokens of one of its steps."""
+    """[ROWS, COLS]: for each pair of a sequence and a step, the sum over that step's tokens."""
     cells = d_raw + ((sequence * STEPS + step) * KINDS * WIDTH)[:, None] + cols[None, :]
     inside = wanted[:, None] & (cols[None, :] < WIDTH)
     gradient = tl.load(cells, inside, 0.0)
@@ -140,11 +140,11 @@ def time_backward(
         exists = sequence < SEQUENCES
         step = row - tl.load(first_steps + sequence % windows)
         wanted = exists & (step >= 0) & (step < STEPS)
-        sums += _step_gradient(d_raw, sequence, step, wanted, cols, STEPS, KINDS, WIDTH)
+        sums += step_gradient(d_raw, sequence, step, wanted, cols, STEPS, KINDS, WIDTH)
         if row == tl.num_programs(0) - 1:  # the last row also serves all later steps
             for later in range(STEPS):
                 wanted = exists & (later > step)
-                sums += _step_gradient(d_raw, sequence, later, wanted, cols, STEPS, KINDS, WIDTH)
+                sums += step_gradient(d_raw, sequence, later, wanted, cols, STEPS, KINDS, WIDTH)
     tl.store(d_time + row * WIDTH + cols, tl.sum(sums, 0), mask=cols < WIDTH)
 
 

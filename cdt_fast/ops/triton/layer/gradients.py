@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from cdt_fast.ops.triton.embed import step_gradient
 from cdt_fast.ops.triton.layer.tiles import (
     DELTAS,
     DOWN,
@@ -78,26 +79,59 @@ def _tile_gradient(
 
 
 @triton.jit
-def _embedding_gradient(
-    features: tl.tensor, first_steps: tl.tensor, d_raw: tl.tensor, sink: tl.tensor,
-    index: tl.tensor, windows: int, COUNT: tl.constexpr, TOKENS: tl.constexpr, KINDS: tl.constexpr,
-    ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr, SIDE: tl.constexpr,
-    CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+def _feature_gradient(
+    features: tl.tensor, d_raw: tl.tensor, sink: tl.tensor, index: tl.tensor,
+    FEATURES: tl.constexpr, ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr,
+    SIDE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """SIDE of a table's COUNT rows. With no `features`, a token's input is its time, one-hot."""
+    """SIDE rows of the embedding's matrix."""
     own, cols = index * SIDE + tl.arange(0, SIDE), tl.arange(0, W)[None, :]
     d_table = tl.zeros([SIDE, W], tl.float32)
-    for at in range(0, SHARE, CHUNK):
-        rows, exists = _share(ROWS, SHARE, at, CHUNK)
-        if features is None:
-            when = tl.load(first_steps + rows // TOKENS % windows) + rows % TOKENS // KINDS
-            left = tl.where(tl.minimum(when, COUNT - 1) == own[None, :], 1.0, 0.0)
-        else:
-            known = exists & (own[None, :] < COUNT)
-            left = tl.load(features + rows * COUNT + own[None, :], known, 0.0)
+    for at in range(0, SHARE, 32):
+        rows, exists = _share(ROWS, SHARE, at, 32)
+        known = exists & (own[None, :] < FEATURES)
+        left = tl.load(features + rows * FEATURES + own[None, :], known, 0.0)
         right = tl.load(d_raw + rows * W + cols, exists, 0.0)
         d_table = tl.dot(tl.trans(left), right, d_table, input_precision=PRECISION)
-    tl.store(sink + own[:, None] * W + cols, d_table, own[:, None] < COUNT)
+    tl.store(sink + own[:, None] * W + cols, d_table, own[:, None] < FEATURES)
+
+
+@triton.jit
+def _window(
+    first_steps: tl.tensor, windows: int, SEQUENCES: tl.constexpr, SHARE: tl.constexpr, at: int,
+    STEPS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """This split's next sequence, its first step, and its count of steps: 0 if there is none."""
+    sequence = tl.program_id(0) * SHARE + at
+    first = tl.load(first_steps + sequence % windows)
+    return sequence, first, tl.where(sequence < SEQUENCES, STEPS, 0)
+
+
+@triton.jit
+def _time_gradient(
+    first_steps: tl.tensor, d_raw: tl.tensor, sink: tl.tensor, index: tl.tensor, windows: int,
+    TIMES: tl.constexpr, SEQUENCES: tl.constexpr, SHARE: tl.constexpr, STEPS: tl.constexpr,
+    KINDS: tl.constexpr, W: tl.constexpr, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """SIDE rows of the time table, each of which gathers its own step of every sequence.
+
+    Not a product with one-hot rows: Triton 3.6 would rewrite those while Hopper still reads them.
+    """
+    tl.static_assert(STEPS <= SIDE)
+    own, cols = index * SIDE + tl.arange(0, SIDE), tl.arange(0, W)
+    sums = tl.zeros([SIDE, W], tl.float32)
+    if index == (TIMES - 1) // SIDE:  # the last row also serves all later steps
+        for at in range(SHARE):
+            sequence, first, steps = _window(first_steps, windows, SEQUENCES, SHARE, at, STEPS)
+            step = tl.arange(0, SIDE)
+            wanted = (first + step >= TIMES) & (step < steps)
+            sums += step_gradient(d_raw, sequence, step, wanted, cols, STEPS, KINDS, W)
+        sums = tl.where(own[:, None] == TIMES - 1, tl.sum(sums, 0)[None, :], 0.0)
+    for at in range(SHARE):
+        sequence, first, steps = _window(first_steps, windows, SEQUENCES, SHARE, at, STEPS)
+        wanted = (own >= first) & (own < first + steps)
+        sums += step_gradient(d_raw, sequence, own - first, wanted, cols, STEPS, KINDS, W)
+    tl.store(sink + own[:, None] * W + cols[None, :], sums, own[:, None] < TIMES)
 
 
 @triton.jit
@@ -135,14 +169,14 @@ def weight_gradients(
     if part < AT_FEATURES:
         _tile_gradient(inputs, deltas, sinks, split, part, ROWS, SHARE, W, CHUNK, PRECISION)
     elif part < AT_TIMES:
-        _embedding_gradient(
-            features, first_steps, d_raw, sinks.inputs + split, part - AT_FEATURES, windows,
-            FEATURES, TOKENS, KINDS, ROWS, SHARE, W, FEATURE_SIDE, 32, PRECISION,
+        _feature_gradient(
+            features, d_raw, sinks.inputs + split, part - AT_FEATURES,
+            FEATURES, ROWS, SHARE, W, FEATURE_SIDE, PRECISION,
         )  # fmt: skip
     elif part < AT_NORMS:
-        _embedding_gradient(
-            None, first_steps, d_raw, sinks.time + split, part - AT_TIMES, windows,
-            TIMES, TOKENS, KINDS, ROWS, SHARE, W, TIME_SIDE, 32, PRECISION,
+        _time_gradient(
+            first_steps, d_raw, sinks.time + split, part - AT_TIMES, windows, TIMES,
+            SEQUENCES, (SEQUENCES + SPLITS - 1) // SPLITS, TOKENS // KINDS, KINDS, W, TIME_SIDE,
         )  # fmt: skip
     else:
         EACH: tl.constexpr = (SEQUENCES + SPLITS * 16 - 1) // (SPLITS * 16) * 16

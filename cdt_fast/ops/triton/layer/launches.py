@@ -24,7 +24,7 @@ from cdt_fast.ops.triton.layer.tiles import (
 )
 
 STRIP = 64  # rows of a tile that one program packs
-TIME_SIDE = 128
+TIME_SIDE = 32  # rows of the time table that one program gathers
 
 
 def _tiles(layer: Block, field: str) -> list[Tensor]:
