@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,9 @@ POOLED_STREAMS = 32  # PyTorch hands out the same ones in turn, whether they are
 
 _lent: set[torch.cuda.Stream] = set()
 _lending = threading.Lock()
+# Capturing a graph and destroying one both change a set that PyTorch 2.11 does not guard.
+_capturing = threading.Lock()
+_dropped: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
@@ -41,28 +45,61 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def capture(
+    function: Callable[[], None], device: torch.device, warm_up: Callable[[], None] | None = None
+) -> Callable[[], None]:
     """Record `function`, inside `Runtime.active`, and return what replays it.
 
-    It must work in place on tensors that outlive the graph. It really runs a few times first, so
-    the caller must undo what it changes.
+    It must work in place on tensors that outlive the graph. It really runs first, since kernels
+    cannot be compiled or loaded in a capture, so the caller must undo what it changes. `warm_up`
+    may make those calls instead. None may come earlier: autograd keeps to the stream of the first.
     """
-    graph = torch.cuda.CUDAGraph()
+    held = [torch.cuda.CUDAGraph()]  # its only reference, which `_drop` takes
+
+    def replay() -> None:
+        held[0].replay()
+
+    weakref.finalize(replay, _drop, held)
     # Autograd would launch from a thread of its own, which other runs share.
     with own_stream(device), torch.autograd.set_multithreading_enabled(False):
-        for _ in range(WARM_UP_CALLS):  # compiling kernels and loading them cannot be captured
-            function()
+        for call in [warm_up] if warm_up else [function] * WARM_UP_CALLS:
+            call()
         stream = torch.cuda.current_stream(device)
-        # By default, a capture would forbid other threads to wait for their own streams.
-        recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with _no_collection(), _private_workspace(), recording:
+        with (
+            _no_destruction(),
+            _no_collection(),
+            _private_workspace(),
+            # By default, a capture would forbid other threads to wait for their own streams.
+            torch.cuda.graph(held[0], stream=stream, capture_error_mode="thread_local"),
+        ):
             function()
-    return graph.replay
+    return replay
+
+
+def _drop(held: list[torch.cuda.CUDAGraph]) -> None:
+    """Any thread may come here at any time, through the collector, so it never waits."""
+    while held:
+        _dropped.append(held.pop())
+    while _dropped and _capturing.acquire(blocking=False):
+        try:
+            _dropped.clear()
+        finally:
+            _capturing.release()
+
+
+@contextlib.contextmanager
+def _no_destruction() -> Iterator[None]:
+    """Graphs that are dropped meanwhile last until the way out."""
+    try:
+        with _capturing:
+            yield
+    finally:
+        _drop([])
 
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """An older graph that was destroyed in this thread would invalidate the capture."""
+    """A host program's graph that was destroyed in this thread would invalidate the capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

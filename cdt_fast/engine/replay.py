@@ -28,19 +28,25 @@ def record(
     step: Callable[[], None], runtime: Runtime, python_state: Callable[[], Any]
 ) -> Callable[[], None]:
     """Returns what replays `step`. That really runs a few times, which the caller must undo."""
-    step()  # a first call may fill caches
-    before = python_state()
-    with _watching() as first:
-        step()
     recording = tape.Tape()
-    with _watching(recording if runtime.taped else None) as second:
-        recording.record(step)
-    if first != second or before != python_state():
-        _refuse(
-            "changes in Python from one call to the next",
-            "Compute what varies from learner.steps_done or learner.random",
-        )
-    return recording.replay if runtime.taped else graph.capture(step, runtime.device)
+
+    def check() -> None:
+        step()  # a first call may fill caches
+        before = python_state()
+        with _watching() as first:
+            step()
+        with _watching(recording if runtime.taped else None) as second:
+            recording.record(step)
+        if first != second or before != python_state():
+            _refuse(
+                "changes in Python from one call to the next",
+                "Compute what varies from learner.steps_done or learner.random",
+            )
+
+    if not runtime.taped:
+        return graph.capture(step, runtime.device, warm_up=check)
+    check()
+    return recording.replay
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map
 from cdt_fast import CDT
 from cdt_fast.config import Settings
 from cdt_fast.data.sampler import empty_batch
-from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import GPU_SHARDS, Runtime
@@ -145,7 +144,7 @@ def test_capturing_leaves_the_state_untrained(logs, monkeypatch):
         engine = Engine(
             untrained.data, untrained.scaling, learner.size, learner.settings, untrained.runtime
         )
-    assert step.call_count == 3 + graph.WARM_UP_CALLS + 1
+    assert step.call_count == 3 + 1
     assert_same_tensors(engine.snapshot(), untrained.snapshot())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from cdt_fast import _C, Policy, TrainConfig, Trainer
+from cdt_fast import _C, CDT, Policy, TrainConfig, Trainer
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.gpu_feeds import SLOTS, ResidentFeed, StreamingFeed
 from tests.helpers import VARIANTS, assert_same_tensors, episodes, tiny_trainer, write_hdf5
@@ -52,6 +52,17 @@ def test_replays_equal_direct_steps(variant, logs):
     assert_same_tensors(
         replayed, after(gpu_trainer(logs, variant=variant, steps=20), 20, replay=False)
     )
+
+
+def test_a_variant_may_keep_a_tensor_with_its_history(logs):
+    class Keeping(CDT):
+        name = "keeping"
+
+        def step(self, learner, batch):
+            self.kept = super().step(learner, batch)
+            return self.kept
+
+    assert_same_tensors(after(gpu_trainer(logs, variant=Keeping()), 5), after(gpu_trainer(logs), 5))
 
 
 @NEEDS_NVCC

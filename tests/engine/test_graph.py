@@ -3,12 +3,13 @@
 import contextlib
 import gc
 import itertools
+import threading
 from unittest import mock
 
 import pytest
 import torch
 
-from cdt_fast.engine import graph
+from cdt_fast.engine import graph, replay
 
 GPU = torch.device("cuda", 0)
 
@@ -21,8 +22,10 @@ def cuda(monkeypatch):
     @contextlib.contextmanager
     def on(stream):
         current.append(stream)
-        yield
-        current.pop()
+        try:
+            yield
+        finally:
+            current.pop()
 
     @contextlib.contextmanager
     def recording(_, stream, capture_error_mode):
@@ -58,3 +61,41 @@ def test_no_capture_lands_on_a_stream_that_a_run_is_using(cuda):
     assert len(captured) == graph.POOLED_STREAMS - 1
     assert runs not in captured
     runs.synchronize.assert_called_once()
+
+
+def test_every_call_of_a_recorded_step_is_on_the_stream_of_its_capture(cuda):
+    """A variant may keep a tensor with its history, which holds the stream of the first call."""
+    streams, runtime = [], mock.Mock(taped=False, device=GPU)
+    replay.record(lambda: streams.append(torch.cuda.current_stream(GPU)), runtime, lambda: None)
+    assert set(streams) == {event[1] for event in cuda if event[0] == "begin"}
+
+
+@pytest.fixture
+def mortal_graphs(cuda, monkeypatch):
+    class Graph:
+        def replay(self):
+            cuda.append(("replay",))
+
+        def __del__(self):
+            cuda.append(("destroyed",))
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+
+
+def test_a_graph_that_is_dropped_during_a_capture_outlasts_it(cuda, mortal_graphs):
+    older = [graph.capture(lambda: None, GPU)]
+
+    def drop_in_another_thread():
+        thread = threading.Thread(target=older.clear)
+        thread.start()
+        thread.join()
+
+    cuda.clear()
+    newer = graph.capture(drop_in_another_thread, GPU, warm_up=lambda: None)
+    newer()
+    assert [x[0] for x in cuda] == ["clear", "begin", "end", "clear", "destroyed", "replay"]
+
+
+def test_at_other_times_a_dropped_graph_frees_its_memory_at_once(cuda, mortal_graphs):
+    graph.capture(lambda: None, GPU)
+    assert cuda[-1] == ("destroyed",)
