@@ -104,7 +104,7 @@ def prepared(call: Call, ops: Ops) -> tuple[tuple[Any, ...], list[Any]]:
     return copier.copied(call.args), copier.leaves
 
 
-def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
+def results(call: Call, ops: Ops) -> dict[str, Tensor]:
     """All that the call produces: outputs and gradients, or the state that it changes."""
     args, leaves = prepared(call, ops)
     outputs = getattr(ops, call.op)(*args)
@@ -120,7 +120,7 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
     pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
     live = [i for i, y in enumerate(outputs) if y.requires_grad]  # a missing hinge is a constant
     torch.autograd.backward([outputs[i] for i in live], [pulls[i] for i in live])
-    results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
+    found = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             grad = leaf.grad
@@ -129,8 +129,8 @@ def _results(call: Call, ops: Ops) -> dict[str, Tensor]:
         else:
             grad = leaf.sink.sum(0) if leaf.sink.dim() > leaf.value.dim() else leaf.sink
         if grad is not None:
-            results[f"gradient {i}"] = grad
-    return results
+            found[f"gradient {i}"] = grad
+    return found
 
 
 def relative_error(got: Tensor, expected: Tensor, floor: float = 0.0) -> float:
@@ -144,7 +144,7 @@ def differences(call: Call, ops: FusedOps) -> dict[str, float]:
     """The relative error of each result. The call must have been recorded with `ops`."""
     watched = copy.copy(ops)
     watched.relu_outputs = []
-    got, expected = _results(call, watched), _results(call, _Twin(watched.relu_outputs))
+    got, expected = results(call, watched), results(call, _Twin(watched.relu_outputs))
     # A lone sum, such as the gradient of a head's one bias, can cancel to less than its rounding.
     typical = max(value.abs().mean().item() for value in expected.values())
     return {

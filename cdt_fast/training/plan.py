@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class Plan:
         config: TrainConfig,
         reporter: Reporter,
         saved: Mapping[str, Any],
+        before_data: Callable[..., None] = lambda *_: None,
     ) -> None:
         """Checks the settings first, since the data may take minutes to record.
 
@@ -90,6 +91,7 @@ class Plan:
 
         source = source_name(config.dataset, named.name if named else None) + remark
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
+        before_data(self.runtime, settings, named)
         data = load_data(config, reporter)
         data = self.init.aligned(data) if self.init else data
         # A run that began with no task goes on with none, though its data may name one by now.

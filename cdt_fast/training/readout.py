@@ -66,11 +66,8 @@ def _with_fitted_head(
     return dataclasses.replace(contents, weights=contents.weights | fitted), error
 
 
-def _tuned(
-    contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime, steps: int
-) -> PolicyFile:
-    """The reward model after a short run with no hinge, from these weights."""
-    settings = dataclasses.replace(
+def tuning_settings(settings: Settings, steps: int) -> Settings:
+    return dataclasses.replace(
         settings,
         variant=RewardFit(),
         steps=steps,
@@ -80,6 +77,13 @@ def _tuned(
         decay="cosine",
         restarts=(),
     )
+
+
+def _tuned(
+    contents: PolicyFile, data: Dataset, settings: Settings, runtime: Runtime, steps: int
+) -> PolicyFile:
+    """The reward model after a short run with no hinge, from these weights."""
+    settings = tuning_settings(settings, steps)
     with runtime.active():
         engine = Engine(data, contents.scaling, contents.size, settings, runtime)
     weights = engine.learner.weights()

@@ -26,6 +26,7 @@ from cdt_fast.training.interrupts import Interrupted, Interrupts
 from cdt_fast.training.listeners import Listener, OnLog, Report
 from cdt_fast.training.plan import Plan
 from cdt_fast.training.policies import Policies
+from cdt_fast.training.precompile import Precompiler
 
 
 class Trainer:
@@ -37,17 +38,19 @@ class Trainer:
         if self.out is not None:
             (folder.check_resumable if config.resume else folder.check_unused)(self.out)
         saved = checkpoint.saved_choices(self.out) if self.out and config.resume else {}
-        self.plan = plan = Plan(config, reporter, saved)
+        with Precompiler() as precompiler:
+            self.plan = plan = Plan(config, reporter, saved, precompiler.before_data)
+            for note in plan.notes():
+                reporter.line(note)
+            precompiler.after_data(plan, reporter)
         self.runtime, self.settings = plan.runtime, plan.settings
-        for note in plan.notes():
-            reporter.line(note)
         with (
             self.runtime.active(),
             memory.refusing_overflow(plan.bytes_needed, self.runtime.device),
         ):
             check_equations(self.runtime)
             if self.runtime.graphed:
-                reporter.line("compiling the kernels, then checking them against plain PyTorch")
+                reporter.line("checking the kernels against plain PyTorch")
             self.engine = self._new_engine(resumed=self.out if saved else None)
             if self.runtime.graphed:
                 self_check(self.engine)

@@ -1,4 +1,4 @@
-"""Compiles every launch of a training step and an acting step for a GPU that need not exist.
+"""Compiles every launch of a run for a GPU that need not exist.
 
 Prints each kernel's resources as JSON. It is a script because a process that interprets Triton
 cannot compile it.
@@ -19,14 +19,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cdt_fast.acting.actor import Actor
 from cdt_fast.config import Settings
-from cdt_fast.engine.regression import Regression
 from cdt_fast.engine.runtime import choose_runtime
-from cdt_fast.method.learner import Learner
-from cdt_fast.method.networks import LAST_STEP
 from cdt_fast.ops.triton.layer.rule import Tuning
-from tests.helpers import architecture, random_batch
+from cdt_fast.training.precompile import launches
+from tests.helpers import architecture
 from tests.ops import machine_code
 
 
@@ -78,32 +75,15 @@ def resources(binary):
 
 def main(capability, precision, changes="{}"):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
-    changes, compiled = json.loads(changes), {}
+    changes = json.loads(changes)
     dims = changes.pop("dims", (17, 6))
     runtime = choose_runtime("cpu", "triton", precision, kernels=changes.pop("kernels", "auto"))
     kernels = runtime.ops.kernels
     kernels.tuning = Tuning(*changes.pop("tuning", kernels.tuning))
-
-    def launch(kernel, grid, *args, **options):
-        binary = kernel.warmup(*args, grid=grid, **kernels.launch_options | options)
-        compiled[binary.hash] = binary
-
-    def matmul(a, b, out=None, add=False):
-        return kernels.empty(len(a), b.shape[1]) if out is None else out
-
-    kernels.launch, kernels.matmul = launch, matmul
     settings = Settings(**changes)
-    size = architecture(settings, *dims, time_steps=1000)
-    learner = Learner(size, settings, runtime.ops, runtime.device)
-    batch = random_batch(size, settings.batch_size)
-    learner.step(batch)
-    actor = Actor(size, learner.variant.networks, learner.weights(), runtime)
-    for role in actor.networks:
-        actor.answer(role, batch, LAST_STEP)
-    if learner.variant.valued:
-        for inputs, actions in ((sum(dims), 0), dims):
-            Regression(inputs, actions, 1, torch.Generator(), runtime).step()
-    print(json.dumps([resources(binary) for binary in compiled.values()]))
+    found = launches(runtime, architecture(settings, *dims, time_steps=1000), settings)
+    binaries = {binary.hash: binary for binary in (warm_up() for warm_up in found.values())}
+    print(json.dumps([resources(binary) for binary in binaries.values()]))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from cdt_fast.ops.triton.common import keep_factor, layer_norm, layer_norm_backw
 from cdt_fast.ops.triton.launcher import Launcher, dropout_args, shard_stride
 
 
-@triton.jit(do_not_specialize=["site", "steps"])
+@triton.jit(do_not_specialize=["site", "row_count", "windows", "steps"])
 def embed_forward(
     returns: tl.tensor, observations: tl.tensor, actions: tl.tensor, second_actions: tl.tensor,
     first_steps: tl.tensor, matrix: tl.tensor, time: tl.tensor, inner: tl.tensor, norm: tl.tensor,
