@@ -42,8 +42,8 @@ bench: $(INSTALLED)
 GPU_NEEDS := torch, triton, pybind11, setuptools, h5py, safetensors, matplotlib, pytest_benchmark
 BUILT = cdt_fast/_C$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 gpu-report:
-	@set -e; python=$(PYTHON); \
+	@set -e; python=$(PYTHON); began=$$(date +%s); \
 	if $$python -c 'import $(GPU_NEEDS)' 2>/dev/null; then \
 	  [ -z "$$(find $(SOURCES) -newer $(BUILT) 2>&1)" ] || $$python setup.py build_ext --inplace; \
-	else $(MAKE) install; python=$(VENV)/python; fi; \
-	$$python -m bench.gpu_report $(ARGS)
+	else $(MAKE) install; python=$(VENV)/python; began=$$(date +%s); fi; \
+	$$python -m bench.gpu_report --began $$began $(ARGS)

@@ -1,9 +1,12 @@
-"""Runs cases in a process that may crash or hang, and saves each figure as it comes."""
+"""Runs cases in a process that may crash or hang, and keeps its figures and output as they come."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -11,6 +14,7 @@ import traceback
 import torch
 
 from bench.common import UnavailableError, scratch
+from bench.figures import table
 from bench.interpreter import quicken
 from bench.timing import alternate
 
@@ -19,10 +23,14 @@ RESERVE = 0.06  # of a stage's time, for each case that is still to come
 
 
 def run_stage(groups, figures, seconds, rounds):
-    """Fills `figures` with a row for every case. Returns the names of those that failed."""
+    """Fills `figures` with a row for every case. Returns the names of those that failed.
+
+    What the cases print is also added to a `.log` beside the figures.
+    """
     deadline, failed = time.monotonic() + seconds, []
     for group, cases in groups.items():
         figures.groups[group] = {name: {"skipped": "the stage ended first"} for name in cases}
+    figures.save()
     left = {group: dict(cases) for group, cases in groups.items()}
     # After some errors nothing in a process can use the GPU, so each failure gets a new one.
     while left and time.monotonic() < deadline:
@@ -35,7 +43,9 @@ def run_stage(groups, figures, seconds, rounds):
             failed.append(f"{group}: {name}")
             print(f"{failed[-1]} failed: {cause}", flush=True)
             figures.save()
-    return failed
+    # A case that got no time has not passed.
+    late = (f"{group}: {name}" for group, cases in left.items() for name in cases)
+    return failed + list(late)
 
 
 def _attempt(groups, figures, deadline, reserve, rounds):
@@ -43,7 +53,7 @@ def _attempt(groups, figures, deadline, reserve, rounds):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench.cases.jobs"])
     ours, theirs = context.Pipe(duplex=False)
-    arguments = theirs, groups, rounds, scratch().name
+    arguments = theirs, groups, rounds, scratch().name, figures.path.with_suffix(".log")
     worker = context.Process(target=_work, args=arguments)
     worker.start()
     theirs.close()
@@ -73,19 +83,28 @@ def _attempt(groups, figures, deadline, reserve, rounds):
     return None
 
 
-def _work(pipe, groups, rounds, folder):
+def _work(pipe, groups, rounds, folder, log):
     """Answers each case, and each group's rounds, with rows and whether they are the last."""
+    # Begun before the new session, so that it outlives a kill and writes all that it was sent.
+    tee = subprocess.Popen(["tee", "-a", log], stdin=subprocess.PIPE)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(tee.stdin.fileno(), stream.fileno())
+        stream.reconfigure(line_buffering=True)
     os.setsid()
     tempfile.tempdir = folder  # a process that is killed cannot clear up after itself
     if os.environ.get("TRITON_INTERPRET") == "1":
         quicken(setattr)
     try:
-        for cases in groups.values():
+        for group, cases in groups.items():
             functions, rows = {}, {}
             for name, build in cases.items():
+                print(f"\n{group}: {name}")
                 rows[name] = _first_row(name, build, functions, rounds)
+                print(json.dumps(rows[name]))
                 pipe.send(({name: rows[name]}, name not in functions))
             together = alternate(functions, rounds) if rounds and len(functions) > 1 else {}
+            if together:
+                print(f"\n{table(group, together)}")
             pipe.send(({name: rows[name] | row for name, row in together.items()}, True))
     except Exception as error:
         traceback.print_exc()

@@ -1,6 +1,8 @@
 """Cases that run once, and return their own figures in place of a function to time."""
 
 import collections
+import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from bench.common import TINY, need, scratch, wait
+from bench.common import ACTIONS, OBSERVATIONS, TINY, need, scratch, wait
 from cdt_fast import TrainConfig, Trainer
 from cdt_fast.acting import check
 from cdt_fast.engine.selfcheck import self_check
@@ -22,6 +24,9 @@ from cdt_fast.study.sweep.run import sweep
 
 ROOT = Path(__file__).parents[2]
 SCORES = ("return_mean", "return_std", "data_return_mean", "steps_per_second", "simulator")
+# As a share of what always answering the mean errs by.
+MOST_ERROR = {"heldout_action_error": 0.25, "heldout_reward_error": 0.5}
+SWEEP_STEPS = 48_000  # over all of a case's runs: three cases fit a stage at 2 ms a step
 
 
 def checked(rig, precision):
@@ -36,13 +41,19 @@ def checked(rig, precision):
 
 def tests(rig, marker, *files):
     """A rehearsal only finds them: the project's own test command runs those that it can."""
-    options = ["-q", "-m", marker, *(["--collect-only"] if rig.rehearsal else [])]
-    command = [sys.executable, "-m", "pytest", *options, *(f"tests/{name}.py" for name in files)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    if result.returncode:
-        print(result.stdout, result.stderr, flush=True)
-        raise RuntimeError(" ".join(result.stdout.splitlines()[-6:]))
-    return {"passed": result.stdout.splitlines()[-1]}
+    options = ["-v", "--tb=short", "-p", "bench.early_failures", "-m", marker]
+    if rig.rehearsal:
+        options.append("--collect-only")
+    elif importlib.util.find_spec("xdist"):  # most of their time goes to compiling
+        options += ["-n", "4"]
+    command, last = [sys.executable, "-u", "-m", "pytest", *options, *files], ""
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
+        for last in run.stdout:
+            print(last, end="", flush=True)
+    summary = last.strip("= \n")
+    if run.returncode:
+        raise RuntimeError(f"pytest ended with status {run.returncode}: {summary}")
+    return {"passed": summary}
 
 
 def _flags(rig, steps=None):
@@ -52,20 +63,31 @@ def _flags(rig, steps=None):
 
 
 def _logs(rig):
-    data, path = rig.data(), Path(scratch().name, "logs.npz")
-    steps, length = (100, 10) if rig.rehearsal else (len(data.rewards), 1000)
-    arrays = {name: getattr(data, name)[:steps] for name in ("observations", "actions", "rewards")}
-    np.savez(path, **arrays, timeouts=np.arange(steps) % length == length - 1)
+    """Each action follows from its observation, and each reward from both."""
+    rng, path = np.random.default_rng(0), Path(scratch().name, "logs.npz")
+    steps, length = (2_000, 10) if rig.rehearsal else (100_000, 1_000)
+    observations = rng.standard_normal((steps, OBSERVATIONS), np.float32)
+    actions = np.tanh(observations @ rng.standard_normal((OBSERVATIONS, ACTIONS), np.float32) / 4)
+    rewards, timeouts = observations[:, 0] + actions[:, 0], np.arange(1, steps + 1) % length == 0
+    np.savez(path, observations=observations, actions=actions, rewards=rewards, timeouts=timeouts)
     return str(path)
 
 
+class _Printer(Reporter):
+    def line(self, text):
+        print(text, flush=True)
+
+
 def _run(**flags):
+    """The start-up finds no kernel on disk, as on a first run."""
     start = time.perf_counter()
-    trainer = Trainer(TrainConfig(**flags))
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=tempfile.mkdtemp(dir=scratch().name)):
+        trainer = Trainer(TrainConfig(**flags), _Printer())
     ready = time.perf_counter()
     summary = trainer.fit()
     times = {"start_up_seconds": ready - start, "whole_seconds": time.perf_counter() - start}
-    return times | {name: summary[name] for name in SCORES if summary[name] is not None}
+    kept = (*SCORES, *(x for x in summary if x.startswith("heldout_")))
+    return times | {name: summary[name] for name in kept if summary[name] is not None}
 
 
 def walker2d(rig, precision):
@@ -76,8 +98,19 @@ def walker2d(rig, precision):
     return _run(env="walker2d", **_flags(rig), **changes)
 
 
-def without_a_simulator(rig):
-    return _run(dataset=_logs(rig), holdout=0, **_flags(rig))
+def learned(rig, precision, **changes):
+    """A short run that needs no simulator. It fails unless held-out steps show that it learned."""
+    flags = _flags(rig, steps=3_000) | {"warmup_steps": 100, "learning_rate": 3e-4}
+    if rig.rehearsal:  # the interpreter is too slow to learn
+        flags |= {"backend": "cpu", "steps": 500, "batch_size": 32, "learning_rate": 1e-2}
+    else:
+        flags |= {"precision": precision, "eval_every": 1_000}
+    figures = _run(dataset=_logs(rig), holdout=0.1, **flags | changes)
+    for name, share in MOST_ERROR.items():
+        error, trivial = figures[name], figures[f"{name}_of_mean"]
+        if not error < share * trivial:
+            raise RuntimeError(f"{name} is {error:.3g}, not under {share} of {trivial:.3g}")
+    return figures
 
 
 def swept(rig, at_once):
@@ -89,7 +122,7 @@ def swept(rig, at_once):
             if phase == "sweep":
                 marks.append((done / total, done, time.perf_counter()))
 
-    shared = TrainConfig(dataset=_logs(rig), holdout=0, **_flags(rig, steps=40_000))
+    shared = TrainConfig(dataset=_logs(rig), holdout=0, **_flags(rig, steps=SWEEP_STEPS // at_once))
     runs = list_runs(Grid(seeds=tuple(range(at_once))), shared)
     executor, start = LocalExecutor(shared, at_once, None), time.perf_counter()
     executor.in_a_process = at_once
