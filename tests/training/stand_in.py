@@ -34,9 +34,10 @@ LOGS = episodes([12] * 4, 17, 6)
 
 
 class Binary:
-    function = packed_metadata = None
+    function = metadata = packed_metadata = None
 
     def __init__(self, name, launched):
+        self.src = name
         self.launch_metadata, self.run = lambda *_: None, lambda *_: launched.add(name)
 
 
@@ -45,7 +46,7 @@ class Scene(Reporter):
 
     def __init__(self):
         self.ahead, self.late, self.lines, self.launched = [], [], [], set()
-        self.started, self.error, self.mended = [], None, False
+        self.started, self.launchers, self.error, self.mended = [], [], None, False
 
     def line(self, text):
         self.lines.append(text)
@@ -55,6 +56,9 @@ class Scene(Reporter):
         is_ahead = threading.current_thread().name.startswith("compile")
         (self.ahead if is_ahead else self.late).append(name)
         return Binary(name, self.launched)
+
+    def launcher(self, name, metadata):
+        self.launchers.append(name)
 
     def load(self, *args, load=plan.load_data):
         self.started.append(self.submit.call_count)
@@ -68,13 +72,15 @@ class Scene(Reporter):
             kernel.device_caches.clear()
         with (
             mock.patch("triton.compiler.compile", self.compile),
+            mock.patch.object(AbsentGpu, "launcher_cls", self.launcher, create=True),
             mock.patch.object(plan, "load_data", self.load),
             mock.patch.object(_Pool, "submit", autospec=True, side_effect=_Pool.submit) as submit,
         ):
             self.submit = submit
             action(self)
         threads = [x.name for x in threading.enumerate() if x.name.startswith("compile")]
-        noted = {x: getattr(self, x) for x in ("ahead", "late", "lines", "started", "error")}
+        names = "ahead", "late", "launchers", "lines", "started", "error"
+        noted = {name: getattr(self, name) for name in names}
         return noted | {"launched": sorted(self.launched), "threads": threads}
 
     def fails_and_runs_again(self):

@@ -33,6 +33,7 @@ def kernels(names):
 @pytest.mark.parametrize("name", ["a task", "logs alone"])
 def test_what_compiles_ahead_is_what_a_whole_run_launches(name, scenes):
     assert sorted(scenes[name]["ahead"]) == scenes[name]["launched"]
+    assert sorted(scenes[name]["launchers"]) == scenes[name]["launched"]
     assert "weight_gradients" in kernels(scenes[name]["launched"])
 
 

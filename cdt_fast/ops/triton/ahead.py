@@ -52,7 +52,11 @@ class _Pool(ThreadPoolExecutor):
         def job() -> Any:
             if self.gives_up:
                 raise CancelledError
-            return function(*args, **options)
+            binary = function(*args, **options)
+            # Triton 3.6 also compiles a launcher in C for each signature, and keeps it on disk.
+            if launcher := getattr(triton.runtime.driver.active, "launcher_cls", None):
+                launcher(binary.src, binary.metadata)
+            return binary
 
         self.jobs.append(super().submit(job))
         return self.jobs[-1]
