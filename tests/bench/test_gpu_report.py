@@ -156,6 +156,7 @@ def test_the_first_stages_need_no_package_that_a_bare_server_lacks(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(hide)
     env = {name: value for name, value in os.environ.items() if name != "CDT_FAST_CACHE"}
     env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), str(ROOT)])
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a hidden package's plugin would still be listed
     command = [sys.executable, "-m", "bench.gpu_report", "--rehearse"]
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
