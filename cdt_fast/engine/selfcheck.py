@@ -8,13 +8,14 @@ from torch import Tensor
 
 from cdt_fast.config import Settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
-from cdt_fast.engine.engine import Engine
+from cdt_fast.engine.engine import Engine, steps_in
 from cdt_fast.engine.parity import Call, Recorder, differences, distinct, relative_error
 from cdt_fast.engine.runtime import Runtime
-from cdt_fast.errors import TrainingError
+from cdt_fast.errors import InputError, TrainingError
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.losses import FUSED
 from cdt_fast.method.networks import Architecture
+from cdt_fast.method.variants import VARIANTS
 from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Batch, Ops
 from cdt_fast.ops.reference import ReferenceOps
@@ -37,20 +38,37 @@ def self_check(engine: Engine) -> None:
     engine.step(replay=False)
     _check_batch(engine, step=0)
     _check_ops_and_losses(engine)
-    engine.step(replay=False)
-    direct = engine.snapshot()
-
+    engine.restore(start)
     # The second replay shows a graph that froze its windows, masks or rates.
-    engine.restore(start)
-    engine.step()
-    engine.step()
-    _check_batch(engine, step=1)
-    replayed = engine.snapshot()
-    for part in sorted({name.partition(".")[0] for name in direct} - {"buffers"}):
-        error = relative_error(_joined(replayed, part), _joined(direct, part))
+    if difference := _replays_differ(engine, steps=2):
+        fail("the CUDA graph", difference)
+
+
+def check_variant_replays(engine: Engine) -> None:
+    """A user's step may keep state in Python in any way at all, so this goes by the results."""
+    is_built_in = engine.learner.variant.name in VARIANTS
+    if engine.runtime.replays and not is_built_in and (found := _replays_differ(engine, steps=8)):
+        raise InputError(
+            f"variant {engine.learner.variant}: {found}. A step is recorded once and replayed, so "
+            "it must change its state in place, as with copy_ or lerp_, and count by "
+            "learner.steps_done. --backend reference replays nothing."
+        )
+
+
+def _replays_differ(engine: Engine, steps: int) -> str | None:
+    """How they differ from direct steps, if they do. The engine is left as it was."""
+    start, ends = engine.snapshot(), []
+    for replay in (True, False):
+        for _ in range(steps):
+            engine.step(replay)
+        _check_batch(engine, steps_in(start) + steps - 1)
+        ends.append(engine.snapshot())
+        engine.restore(start)
+    for part in sorted({name.partition(".")[0] for name in start} - {"buffers"}):
+        error = relative_error(_joined(ends[0], part), _joined(ends[1], part))
         if error > TOLERANCE["fp32"]:
-            fail("the CUDA graph", f"{part} is off by {error:.1e} after a replay")
-    engine.restore(start)
+            return f"{part} is off by {error:.1e} after a replay"
+    return None
 
 
 def _joined(state: dict[str, Tensor], prefix: str) -> Tensor:

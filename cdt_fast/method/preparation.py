@@ -50,6 +50,9 @@ class Preparation:
         """The tensors, or a resumed run's `stored` ones, and the data as windows come from it."""
         return {}, context.data
 
+    def rehearse(self, size: Architecture, settings: Settings, compute: Compute) -> None:
+        """Makes each kind of launch that `fit` would, with no data, so that all compile at once."""
+
     def recipe(self, log: Dataset) -> dict[str, Any]:
         """What the fit takes from the log beyond its fingerprint. A resumed run must agree."""
         return {}

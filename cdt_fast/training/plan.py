@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,13 @@ def load_data(config: TrainConfig, reporter: Reporter) -> Dataset:
 
 
 class Plan:
-    def __init__(self, config: TrainConfig, reporter: Reporter, saved: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        reporter: Reporter,
+        saved: Mapping[str, Any],
+        before_data: Callable[..., None] = lambda *_: None,
+    ) -> None:
         """Checks the settings first, since the data may take minutes to record.
 
         `saved` has the choices of the run that this one resumes, if any.
@@ -74,6 +80,7 @@ class Plan:
 
         source = source_name(config.dataset, named.name if named else None) + remark
         reporter.line(f"{self._runtime_line} | preset {self.preset} | data {source}")
+        before_data(self.runtime, settings, named)
         self._split(load_data(config, reporter), named)
         data, task = self.log, self.task
         self.simulator = simulator_name(task) if task and settings.eval_episodes else None

@@ -16,7 +16,7 @@ from cdt_fast.config import TrainConfig
 from cdt_fast.engine import host, memory
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.preparing import compute_on
-from cdt_fast.engine.selfcheck import check_equations, self_check
+from cdt_fast.engine.selfcheck import check_equations, check_variant_replays, self_check
 from cdt_fast.errors import InputError
 from cdt_fast.method.modules import BUFFERS
 from cdt_fast.method.preparation import Context
@@ -28,6 +28,7 @@ from cdt_fast.training.interrupts import Interrupted, Interrupts
 from cdt_fast.training.listeners import Listener, OnLog, Report
 from cdt_fast.training.plan import Plan
 from cdt_fast.training.policies import Policies
+from cdt_fast.training.precompile import Precompiler
 
 
 class Trainer:
@@ -39,18 +40,21 @@ class Trainer:
         if self.out is not None:
             (folder.check_resumable if config.resume else folder.check_unused)(self.out)
         saved = checkpoint.saved_choices(self.out) if self.out and config.resume else {}
-        self.plan = plan = Plan(config, reporter, saved)
+        with Precompiler() as precompiler:
+            self.plan = plan = Plan(config, reporter, saved, precompiler.before_data)
+            for note in plan.notes():
+                reporter.line(note)
+            precompiler.after_data(plan, reporter)
         self.runtime, self.settings = plan.runtime, plan.settings
-        for note in plan.notes():
-            reporter.line(note)
         with (
             self.runtime.active(),
             memory.refusing_overflow(plan.bytes_needed, self.runtime.device),
         ):
             check_equations(self.runtime)
             if self.runtime.graphed:
-                reporter.line("compiling the kernels, then checking them against plain PyTorch")
+                reporter.line("checking the kernels against plain PyTorch")
             self.engine = self._new_engine(resumed=self.out if saved else None)
+            check_variant_replays(self.engine)
             if self.runtime.graphed:
                 self_check(self.engine)
                 check_acting(self.engine)

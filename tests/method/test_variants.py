@@ -129,6 +129,17 @@ def counts(variant, hidden):
     return hidden.mean() * (variant.calls > 1000)
 
 
+def rebinds(variant, hidden):
+    variant.mean = 0.5 * getattr(variant, "mean", 0) + hidden.detach().abs().mean()
+    return hidden.square().mean() * variant.mean
+
+
+def counts_in_a_dictionary(variant, hidden):
+    state = vars(variant).setdefault("state", {"calls": 0})
+    state["calls"] += 1
+    return hidden.square().mean() * (state["calls"] > 6)
+
+
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
@@ -144,6 +155,8 @@ def counts(variant, hidden):
             "changes in Python",
         ),
         (counts, "changes in Python"),
+        (rebinds, "after a replay"),
+        (counts_in_a_dictionary, "after a replay"),
     ],
 )
 def test_what_a_replay_would_skip_is_refused(extra, cause, logs):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from cdt_fast.config import Settings
 from cdt_fast.data import stretches
 from cdt_fast.data.draws import Draws, scaled_rows
 from cdt_fast.data.holdout import LONG_EPISODE
@@ -23,7 +24,7 @@ from cdt_fast.method.cdt_v.critic import Critic, blank_critic
 from cdt_fast.method.cdt_v.least_squares import ROWS, LeastSquares, verify
 from cdt_fast.method.losses import proposed_actions
 from cdt_fast.method.networks import Architecture
-from cdt_fast.method.preparation import Context, Preparation, Tensors
+from cdt_fast.method.preparation import Compute, Context, Preparation, Tensors
 
 ROUND_STEPS, RUN_STEPS = 50, 32
 FEWEST_STEPS, STRETCH_STEPS = 4_000, 200
@@ -38,6 +39,15 @@ class CriticPreparation(Preparation):
         tensors = stored or fit.values()
         data = fit.weighted(tensors)
         return stored or tensors | fit.step_size(tensors, data), data
+
+    def rehearse(self, size: Architecture, settings: Settings, compute: Compute) -> None:
+        seen, done = size.observation_dim, size.action_dim
+        for inputs, actions, choices in (
+            (seen, 0, ()),
+            (seen + done, 0, ()),
+            (seen, done, size.choices),
+        ):
+            LeastSquares(inputs, actions, 1, settings, torch.Generator(), compute, choices).step()
 
     def recipe(self, log: Dataset) -> dict[str, Any]:
         if len(log.terminated) == len(log.rewards):  # one step teaches alike, however it ends
