@@ -18,7 +18,7 @@ from cdt_fast.engine import graph
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.runtime import choose_runtime, triton_runtime
 from cdt_fast.method.networks import Architecture
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 
 OBSERVATIONS, ACTIONS = 17, 6  # Walker2d's and HalfCheetah's
 TINY = {"batch_size": 1, "context": 2, "width": 16, "layers": 1, "critic_steps": 2}
@@ -60,7 +60,9 @@ class Rig(NamedTuple):
     def engine(self, s, runtime):
         data = self.data()
         with runtime.active():
-            return Engine(data, fit_units(data, None).scaling, self.architecture(s), s, runtime)
+            return Engine(
+                data, fit_normalisation(data, None).scaling, self.architecture(s), s, runtime
+            )
 
     def replayed(self, runtime, function):
         """As a graph on a GPU, so that its kernels are timed and not their launches."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.common import CPU, dataset, settings, store_folder
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.data.store import open_store
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 
 
 def private_megabytes():
@@ -22,7 +22,7 @@ def private_megabytes():
 
 def sampler(store):
     data = open_store(Path(store), "synthetic")
-    scaling = fit_units(data, None).scaling
+    scaling = fit_normalisation(data, None).scaling
     source = HostSampler(data, scaling, empty_batch(scaling.spec, settings()))
     for step in range(30_000):
         source.fill(0, step)

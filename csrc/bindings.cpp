@@ -28,11 +28,11 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-cdt::Sampler make_sampler(const std::array<FieldArgs, cdt::kFields>& fields, Address tickets,
+cdt::Sampler make_sampler(const std::array<FieldArgs, cdt::kFields>& fields, Address cumulative,
                           Address table, int64_t episodes, Address first_steps, Address lengths,
                           int windows, int context) {
   cdt::Sampler sampler{
-      {}, at<int64_t>(tickets), at<cdt::Episode>(table), episodes, at<int32_t>(first_steps),
+      {}, at<int64_t>(cumulative), at<cdt::Episode>(table), episodes, at<int32_t>(first_steps),
       at<int32_t>(lengths), windows, context};
   for (int f = 0; f < cdt::kFields; ++f) {
     const auto [source, batch, shift, scale, dim, limit, width, amounts, terms, columns, values] =

@@ -27,12 +27,12 @@ struct Episode {
   int64_t row;         // where it begins in the store
   int64_t first_step;  // the time there
   int64_t steps;
-  int64_t tickets;  // for each of its steps, in the draw of a window's start
+  int64_t weight;  // of each of its steps, in the draw of a window's start
 };
 
 struct Sampler {
   Field fields[kFields];
-  const int64_t* first_tickets;  // [episodes + 1], ending with the number of all tickets
+  const int64_t* cumulative;  // [episodes + 1], ending with the sum of all steps' weights
   const Episode* table;          // [episodes]
   int64_t episodes;
   int32_t* first_steps;  // [windows]
@@ -47,18 +47,18 @@ struct Window {
   int32_t length;
 };
 
-// Starts at the step that holds a random ticket, and stops at its episode's end.
+// Starts at a step that is drawn by its weight, and stops at its episode's end.
 CDT_SHARED Window choose_window(const Sampler& s, int64_t seed, int64_t step, int index) {
   const uint32_t key = stream_key(seed, step, 0);
   const uint64_t bits = uint64_t(random_bits(key, 2 * index)) << 32 | random_bits(key, 2 * index + 1);
-  const int64_t ticket = int64_t(bits % uint64_t(s.first_tickets[s.episodes]));
+  const int64_t draw = int64_t(bits % uint64_t(s.cumulative[s.episodes]));
 
-  const int64_t* start = s.first_tickets;
+  const int64_t* start = s.cumulative;
   for (int64_t left = s.episodes; left > 1; left -= left / 2) {
-    start += start[left / 2] <= ticket ? left / 2 : 0;
+    start += start[left / 2] <= draw ? left / 2 : 0;
   }
-  const Episode episode = s.table[start - s.first_tickets];
-  const int64_t into = (ticket - *start) / episode.tickets, remaining = episode.steps - into;
+  const Episode episode = s.table[start - s.cumulative];
+  const int64_t into = (draw - *start) / episode.weight, remaining = episode.steps - into;
   return {episode.row + into, int32_t(episode.first_step + into),
           int32_t(remaining < s.context ? remaining : s.context)};
 }

@@ -22,7 +22,7 @@ from cdt_fast.envs.tasks import PAPER_TASKS, old_versions_allowed
 from cdt_fast.evaluation.rollout import evaluate
 from cdt_fast.method.learner import Learner
 from cdt_fast.method.variants import CDT
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 
 EPISODES = 100
 # HalfCheetah never falls, so every policy takes the same number of steps.
@@ -37,8 +37,8 @@ def _ours(rig, preset="paper", backend="auto"):
     settings = rig.settings(preset)
     runtime, size = rig.runtime(backend), rig.architecture(settings)
     weights = Learner(size, settings, runtime.ops, rig.device).weights()
-    units = fit_units(rig.data(), None)
-    facts = size, units.scaling, weights, size.time_steps, units.observation_ranges
+    normalisation = fit_normalisation(rig.data(), None)
+    facts = size, normalisation.scaling, weights, size.time_steps, normalisation.observation_ranges
     return Policy(PolicyFile("cdt", CDT.networks, None, 10.0, *facts), runtime)
 
 

@@ -14,7 +14,7 @@ from cdt_fast.method.cdt_v.fitting import CriticPreparation
 from cdt_fast.method.cdt_v.least_squares import CLIP, ROWS, LeastSquares
 from cdt_fast.method.cdt_v.perceptron import HIDDEN, WIDTH
 from cdt_fast.method.preparation import Context
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 
 STEPS, INPUTS = 50, OBSERVATIONS + ACTIONS
 
@@ -67,7 +67,7 @@ def ours(rig):
 
 def whole(rig, steps):
     runtime, data = rig.runtime(preset="quick"), dataset(steps)
-    context = Context(data, fit_units(data, None).scaling, Settings(), compute_on(runtime))
+    context = Context(data, fit_normalisation(data, None).scaling, Settings(), compute_on(runtime))
     return host.own_modes(1)(within(runtime, lambda: CriticPreparation().fit(context, None)))
 
 

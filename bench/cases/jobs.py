@@ -15,7 +15,7 @@ import torch
 
 from bench.common import ACTIONS, OBSERVATIONS, TINY, need, scratch, wait
 from cdt_fast import TrainConfig, Trainer
-from cdt_fast.acting import check
+from cdt_fast.acting import selfcheck
 from cdt_fast.engine.selfcheck import self_check
 from cdt_fast.reporter import Reporter
 from cdt_fast.study.sweep.grid import Grid, list_runs
@@ -32,10 +32,10 @@ SWEEP_STEPS = 48_000  # over all of a case's runs: three cases fit a stage at 2 
 def checked(rig, precision):
     """A fast step that is wrong has no figure worth keeping."""
     runtime = rig.runtime(precision=precision)
-    episodes = 2 if rig.rehearsal else check.EPISODES
-    with runtime.active(), mock.patch.object(check, "EPISODES", episodes):
+    episodes = 2 if rig.rehearsal else selfcheck.EPISODES
+    with runtime.active(), mock.patch.object(selfcheck, "EPISODES", episodes):
         self_check(engine := rig.engine(rig.settings(), runtime))
-        check.check_acting(engine)
+        selfcheck.check_acting(engine)
     return {"passed": True}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from bench.common import dataset, settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.data.store import STEP_ARRAYS
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 
 S = settings()
 
@@ -18,7 +18,7 @@ def _fields(data):
     arrays = [
         np.asarray(getattr(data, name)).reshape(len(data.rewards), -1) for name in STEP_ARRAYS
     ]
-    return list(zip(arrays, fit_units(data, None).scaling.affine(), strict=True))
+    return list(zip(arrays, fit_normalisation(data, None).scaling.affine(), strict=True))
 
 
 def _draw(rng, starts):
@@ -63,7 +63,7 @@ def numpy_gather():
 
 def native(steps):
     data, counter = dataset(steps), itertools.count()
-    scaling = fit_units(data, None).scaling
+    scaling = fit_normalisation(data, None).scaling
     sampler = HostSampler(data, scaling, empty_batch(scaling.spec, S))
     for name in STEP_ARRAYS:
         getattr(data, name).max()  # maps every page, as the first minute of a run does

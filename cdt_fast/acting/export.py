@@ -44,8 +44,8 @@ class _Step:
         size, source = contents.size, reward_sources(contents.networks)[0]
         runtime = Runtime(torch.device("cpu"), "reference", "fp32", _OneWindow())
         self.actor = Actor(size, contents.networks, contents.weights, runtime)
-        self.rules = step.Rules.of(torch, contents, source)
-        window = self.rules.context * (1 + size.observation_dim + size.action_dim)
+        self.constants = step.Constants.of(torch, contents, source)
+        window = self.constants.context * (1 + size.observation_dim + size.action_dim)
         (seen, done), self.named = contents.spec, named
         self.parts = [1, 1, window, 1, 1] + [seen.width, done.width] * (not named)
         self.inputs = {
@@ -65,21 +65,25 @@ class _Step:
         last_reward: Any = 0,
         applied: Any = None,
     ) -> dict[str, Tensor]:
-        rules, networks = self.rules, self._networks
+        constants, networks = self.constants, self._networks
         count, earned, window, banked, earlier, *tail = state.split(self.parts)
         count, applied = count.long(), (applied if self.named else tail[1].float())[None]
-        if rules.reward_source == "true":
+        if constants.reward_source == "true":
             earned = earned + torch.where(count > 0, last_reward, 0)
-        now = step.State(count, earned, earlier, banked, window.float().view(1, rules.context, -1))
-        amended = step.amend(torch, rules, networks, now, applied)
-        if rules.reward_source == "model":  # a second pass of that model, for overrides alone
-            earned = lazy_where(step.overrides(torch, rules, now, applied), amended.earned, earned)
+        now = step.State(
+            count, earned, earlier, banked, window.float().view(1, constants.context, -1)
+        )
+        amended = step.amend(torch, constants, networks, now, applied)
+        if constants.reward_source == "model":  # a second pass of that model, for overrides alone
+            earned = lazy_where(
+                step.overrides(torch, constants, now, applied), amended.earned, earned
+            )
         now = amended._replace(earned=earned)
 
-        actions, after = step.act(torch, rules, networks, now, observation[None], target_return)
+        actions, after = step.act(torch, constants, networks, now, observation[None], target_return)
 
         parts = [after.step, after.earned, after.window.flatten(), after.banked, after.earlier]
-        unfamiliar = step.unfamiliar(torch, rules, observation)
+        unfamiliar = step.unfamiliar(torch, constants, observation)
         parts += [unfamiliar, actions[0]] * (not self.named)
         next_state = torch.cat([part.double() for part in parts])
         # A graph cannot raise. A NaN or an overflow gives NaN actions, and the state as it came.
@@ -88,17 +92,17 @@ class _Step:
         ).abs() < torch.inf
         next_state = torch.where(is_fine, next_state, state)
         outputs = {"action": torch.where(is_fine, actions[0], torch.nan), "next_state": next_state}
-        if rules.reward_source == "model":
+        if constants.reward_source == "model":
             outputs["estimated_return"] = next_state[1:2].float()
         return outputs | ({"unfamiliar": unfamiliar} if self.named else {})
 
     def _networks(self, role: str, window: Tensor, steps: Tensor, first_step: Tensor) -> Tensor:
         """A graph's shapes are fixed, so a short window is padded on the right, as in training."""
-        context = self.rules.context
+        context = self.constants.context
         padded = window.index_select(
             1, (torch.arange(context) + context - steps).clamp(max=context - 1)
         )
-        to_go, seen, done = step.columns(padded, len(self.rules.action_middle))
+        to_go, seen, done = step.columns(padded, len(self.constants.action_middle))
         batch = Batch(to_go, seen, done, to_go, first_step.int(), steps.int())
         return self.actor.answer(role, batch, steps - 1)
 

@@ -58,9 +58,9 @@ def shadow_rewards(contents: PolicyFile, data: Dataset, runtime: Runtime) -> np.
     Each step gets the window that acting would have there. `data` must be `matched`.
     """
     actor = Actor(contents.size, contents.networks, contents.weights, runtime)
-    rules, starts = step.Rules.of(np, contents, "model"), np.asarray(data.episode_starts)
+    constants, starts = step.Constants.of(np, contents, "model"), np.asarray(data.episode_starts)
     steps = np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))
-    lengths, first_steps = step.span_at(rules, step.time_at(rules, steps))
+    lengths, first_steps = step.span_at(constants, step.time_at(constants, steps))
     rewards, names = np.empty(len(steps), np.float32), ("observations", "actions")
     for length in np.unique(lengths).tolist():
         for ends in _batches(np.flatnonzero(lengths == length), length):

@@ -82,7 +82,7 @@ class Policy:
         self.lap_steps = contents.lap_steps
         self.steps_trained, self.steps_planned = contents.steps_trained, contents.steps_planned
         self._reading_names = seen.names("observation")
-        self._rules = step.Rules.of(np, contents, self.reward_source)
+        self._constants = step.Constants.of(np, contents, self.reward_source)
         self._prepare()
         self.reset()
 
@@ -147,13 +147,13 @@ class Policy:
         observations, single = self._checked(observation)
         if state is None:
             count, row = len(observations), 1 + sum(space.dim for space in self.contents.spec)
-            window = np.zeros((count, self._rules.context, row), np.float32)
+            window = np.zeros((count, self._constants.context, row), np.float32)
             state = step.State(0, np.zeros(count), np.zeros(count), np.zeros(count), window)
         elif applied is not None:
             taken = self._checked_actions(applied, len(observations))
-            if step.overrides(np, self._rules, state, taken):
-                state = step.amend(np, self._rules, self._actor, state, taken)
-        actions, after = step.act(np, self._rules, self._actor, state, observations, target)
+            if step.overrides(np, self._constants, state, taken):
+                state = step.amend(np, self._constants, self._actor, state, taken)
+        actions, after = step.act(np, self._constants, self._actor, state, observations, target)
         if not (np.isfinite(actions).all() and np.isfinite(after.earned).all()):
             raise InputError(
                 f"at step {state.step}, the observation or the target return is so far from the "
@@ -213,7 +213,9 @@ class Policy:
         if now.observations is None:
             return []
         names = np.array(self._reading_names, object)
-        found = [names[far].tolist() for far in step.unfamiliar(np, self._rules, now.observations)]
+        found = [
+            names[far].tolist() for far in step.unfamiliar(np, self._constants, now.observations)
+        ]
         return found[0] if now.single else found
 
     def estimate_rewards(self, source: Source, **layout: Any) -> np.ndarray:

@@ -20,7 +20,9 @@ from cdt_fast.data.spec import Array, Codec
 Networks = Callable[[str, Array, Any, Any], Array]
 
 
-class Rules(NamedTuple):
+class Constants(NamedTuple):
+    """A policy's normalisation and limits, in the library `xp`."""
+
     context: int
     lap_steps: int | None
     reward_source: str
@@ -42,7 +44,7 @@ class Rules(NamedTuple):
     reward_std: Array
 
     @classmethod
-    def of(cls, xp: Any, contents: PolicyFile, reward_source: str) -> "Rules":
+    def of(cls, xp: Any, contents: PolicyFile, reward_source: str) -> "Constants":
         scaling, one = contents.scaling, np.ones(contents.size.action_dim, np.float32)
         (_, return_factor), observations, (middle, action_factor), _ = scaling.affine()
         reach = contents.spec.action.by_dim(scaling.action_span()[1], 1)
@@ -67,76 +69,88 @@ class State(NamedTuple):
 
 
 def act(
-    xp: Any, rules: Rules, networks: Networks, state: State, observations: Array, target: Any
+    xp: Any,
+    constants: Constants,
+    networks: Networks,
+    state: State,
+    observations: Array,
+    target: Any,
 ) -> tuple[Array, State]:
     """[N, O] -> actions [N, A], both in the user's units, and the next state."""
     step, earned, _, banked, window = state
-    time, action_dim = time_at(rules, step), len(rules.action_middle)
+    time, action_dim = time_at(constants, step), len(constants.action_middle)
     banked = xp.where(time == 0, earned, banked)
     row = (
-        returns_to_go(xp, rules, target, earned - banked)[:, None],
-        (rules.observation_codec.encode(xp, observations) - rules.observation_shift)
-        * rules.observation_factor,
+        returns_to_go(xp, constants, target, earned - banked)[:, None],
+        (constants.observation_codec.encode(xp, observations) - constants.observation_shift)
+        * constants.observation_factor,
         window[:, -1, -action_dim:],  # a placeholder: the policy cannot see its own action
     )
     # Each window is computed afresh: cached keys would be stale once it starts to slide.
     window = xp.concatenate([window[:, 1:], xp.concatenate(row, 1)[:, None]], 1)
-    span = span_at(rules, time)
+    span = span_at(constants, time)
 
-    actions = user_actions(xp, rules, networks("policy", window, *span))
+    actions = user_actions(xp, constants, networks("policy", window, *span))
 
-    window = _ending_in(xp, rules, window, actions)
-    now = _after_reward(rules, networks, earned, window, span)
+    window = _ending_in(xp, constants, window, actions)
+    now = _after_reward(constants, networks, earned, window, span)
     return actions, State(step + 1, now, earned, banked, window)
 
 
-def overrides(xp: Any, rules: Rules, state: State, applied: Array) -> Any:
+def overrides(xp: Any, constants: Constants, state: State, applied: Array) -> Any:
     """Whether `amend` is called for."""
-    differs = scaled_actions(xp, rules, applied) != state.window[:, -1, -len(rules.action_middle) :]
+    differs = (
+        scaled_actions(xp, constants, applied)
+        != state.window[:, -1, -len(constants.action_middle) :]
+    )
     return differs.any() & (state.step > 0)
 
 
-def amend(xp: Any, rules: Rules, networks: Networks, state: State, applied: Array) -> State:
+def amend(xp: Any, constants: Constants, networks: Networks, state: State, applied: Array) -> State:
     """The state, had the last actions been these [N, A]."""
-    window = _ending_in(xp, rules, state.window, applied)
-    if rules.reward_source != "model":
+    window = _ending_in(xp, constants, state.window, applied)
+    if constants.reward_source != "model":
         return state._replace(window=window)
-    span = span_at(rules, time_at(rules, _excess(state.step, 1)))
-    earned = _after_reward(rules, networks, state.earlier, window, span)
+    span = span_at(constants, time_at(constants, _excess(state.step, 1)))
+    earned = _after_reward(constants, networks, state.earlier, window, span)
     return state._replace(earned=earned, window=window)
 
 
-def unfamiliar(xp: Any, rules: Rules, observations: Array) -> Array:
+def unfamiliar(xp: Any, constants: Constants, observations: Array) -> Array:
     """[N, O] bool."""
-    is_far = (observations < rules.familiar_low) | (observations > rules.familiar_high)
-    return rules.observation_codec.unknown(xp, observations, is_far)
+    is_far = (observations < constants.familiar_low) | (observations > constants.familiar_high)
+    return constants.observation_codec.unknown(xp, observations, is_far)
 
 
-def returns_to_go(xp: Any, rules: Rules, target: Any, earned_in_lap: Array) -> Array:
-    return xp.asarray((target - earned_in_lap) * rules.return_factor, dtype=xp.float32)
+def returns_to_go(xp: Any, constants: Constants, target: Any, earned_in_lap: Array) -> Array:
+    return xp.asarray((target - earned_in_lap) * constants.return_factor, dtype=xp.float32)
 
 
-def user_actions(xp: Any, rules: Rules, proposed: Array) -> Array:
+def user_actions(xp: Any, constants: Constants, proposed: Array) -> Array:
     """From the policy network's, to the nearest that each actuator takes."""
-    actions = rules.action_codec.decode(xp, rules.action_middle + proposed * rules.action_reach)
-    return xp.minimum(xp.maximum(actions, rules.action_low), rules.action_high)
+    actions = constants.action_codec.decode(
+        xp, constants.action_middle + proposed * constants.action_reach
+    )
+    return xp.minimum(xp.maximum(actions, constants.action_low), constants.action_high)
 
 
-def scaled_actions(xp: Any, rules: Rules, actions: Array) -> Array:
-    scaled = (rules.action_codec.encode(xp, actions) - rules.action_middle) * rules.action_factor
-    return xp.minimum(xp.maximum(scaled, rules.scaled_low), rules.scaled_high)
+def scaled_actions(xp: Any, constants: Constants, actions: Array) -> Array:
+    scaled = (
+        constants.action_codec.encode(xp, actions) - constants.action_middle
+    ) * constants.action_factor
+    return xp.minimum(xp.maximum(scaled, constants.scaled_low), constants.scaled_high)
 
 
-def time_at(rules: Rules, step: Any) -> Any:
+def time_at(constants: Constants, step: Any) -> Any:
     """In its lap. With no laps it stops once the window is full, so it stays small for ever."""
-    if rules.lap_steps is None:
-        return step - _excess(step, rules.context - 1)
-    return step % rules.lap_steps
+    if constants.lap_steps is None:
+        return step - _excess(step, constants.context - 1)
+    return step % constants.lap_steps
 
 
-def span_at(rules: Rules, time: Any) -> tuple[Any, Any]:
+def span_at(constants: Constants, time: Any) -> tuple[Any, Any]:
     """How many steps the window has, and the time of the first."""
-    first_step = _excess(time + 1, rules.context)
+    first_step = _excess(time + 1, constants.context)
     return time + 1 - first_step, first_step
 
 
@@ -145,19 +159,21 @@ def columns(window: Array, action_dim: int) -> tuple[Array, Array, Array]:
     return window[..., 0], window[..., 1:-action_dim], window[..., -action_dim:]
 
 
-def _ending_in(xp: Any, rules: Rules, window: Array, actions: Array) -> Array:
+def _ending_in(xp: Any, constants: Constants, window: Array, actions: Array) -> Array:
     """A copy, with these as its last actions."""
-    kept = window.reshape(len(window), -1)[:, : -len(rules.action_middle)]
-    return xp.concatenate([kept, scaled_actions(xp, rules, actions)], 1).reshape(window.shape)
+    kept = window.reshape(len(window), -1)[:, : -len(constants.action_middle)]
+    return xp.concatenate([kept, scaled_actions(xp, constants, actions)], 1).reshape(window.shape)
 
 
 def _after_reward(
-    rules: Rules, networks: Networks, earned: Array, window: Array, span: tuple[Any, Any]
+    constants: Constants, networks: Networks, earned: Array, window: Array, span: tuple[Any, Any]
 ) -> Array:
     """With the reward for the window's last step, if that needs no word from outside."""
-    if rules.reward_source == "model":
-        return earned + (rules.reward_mean + networks("reward", window, *span) * rules.reward_std)
-    return earned + rules.reward_mean if rules.reward_source == "mean" else earned
+    if constants.reward_source == "model":
+        return earned + (
+            constants.reward_mean + networks("reward", window, *span) * constants.reward_std
+        )
+    return earned + constants.reward_mean if constants.reward_source == "mean" else earned
 
 
 def _excess(count: Any, limit: int) -> Any:

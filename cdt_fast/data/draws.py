@@ -38,14 +38,14 @@ class Draws:
         return rows, goes_on, (left == 1) & data.terminated[episodes[owners]]
 
     def rows(self, data: Dataset, count: int) -> np.ndarray:
-        """By the chances of their episodes."""
-        assert data.chances is not None
+        """By the weights of their episodes."""
+        assert data.sampling_weights is not None
         episodes = data.training_episodes
-        chances = data.chances[episodes]
-        ends = np.cumsum(np.diff(data.episode_starts)[episodes] * chances)
-        tickets = self._numbers(count) % ends[-1]
-        owners = np.searchsorted(ends, tickets, "right")
-        left = (ends[owners] - tickets - 1) // chances[owners] + 1
+        weights = data.sampling_weights[episodes]
+        ends = np.cumsum(np.diff(data.episode_starts)[episodes] * weights)
+        draws = self._numbers(count) % ends[-1]
+        owners = np.searchsorted(ends, draws, "right")
+        left = (ends[owners] - draws - 1) // weights[owners] + 1
         return data.episode_starts[episodes[owners] + 1] - left
 
     def shuffled(self, items: np.ndarray) -> np.ndarray:

@@ -62,12 +62,12 @@ def native_sampler(
         fields.append((address(source), out.data_ptr(), shifts, factors, dim, limit, *encoding))
     drawn, lengths = data.training_episodes, np.diff(data.episode_starts)
     first_steps = np.zeros_like(lengths) if data.first_steps is None else data.first_steps
-    chances = np.ones_like(lengths) if data.chances is None else data.chances
-    table = np.column_stack([data.episode_starts[:-1], first_steps, lengths, chances])[drawn]
-    assert table.dtype == np.int64 and chances.min() > 0
+    weights = np.ones_like(lengths) if data.sampling_weights is None else data.sampling_weights
+    table = np.column_stack([data.episode_starts[:-1], first_steps, lengths, weights])[drawn]
+    assert table.dtype == np.int64 and weights.min() > 0
     return _C.Sampler(
         fields,
-        address(np.append(0, np.cumsum((lengths * chances)[drawn]))),
+        address(np.append(0, np.cumsum((lengths * weights)[drawn]))),
         address(np.ascontiguousarray(table)),
         len(drawn),
         batch.first_steps.data_ptr(),

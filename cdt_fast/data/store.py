@@ -90,7 +90,9 @@ class Dataset:
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
     origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
     first_steps: np.ndarray | None = None  # [episodes]: the time at which each begins, once cut
-    chances: np.ndarray | None = None  # [episodes] int64, from 1: how often each step is drawn
+    sampling_weights: np.ndarray | None = (
+        None  # [episodes] int64, from 1: how often each step is drawn
+    )
 
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""

@@ -24,7 +24,7 @@ def cut(data: Dataset, rows: np.ndarray) -> Dataset:
         final_observations=finals,
         held_out=tuple(np.flatnonzero(np.isin(owners, data.held_out)).tolist()),
         first_steps=into if data.first_steps is None else into + data.first_steps[owners],
-        chances=None if data.chances is None else data.chances[owners],
+        sampling_weights=None if data.sampling_weights is None else data.sampling_weights[owners],
     )
 
 

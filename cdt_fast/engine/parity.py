@@ -30,7 +30,7 @@ class Recorder:
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         def record(*args: Any) -> Any:
-            self.calls.append(Call(op, _Copier(self.ops, new_sinks=False).copied(args)))
+            self.calls.append(Call(op, _Copier(self.ops, new_grads=False).copied(args)))
             return getattr(self.ops, op)(*args)
 
         return record
@@ -61,8 +61,8 @@ class _Twin(PlainOps):
 class _Copier:
     """Deep copies of arguments, for an op set. Their tensors and weights join `leaves`."""
 
-    def __init__(self, ops: Ops, new_sinks: bool = True) -> None:
-        self.ops, self.new_sinks = ops, new_sinks
+    def __init__(self, ops: Ops, new_grads: bool = True) -> None:
+        self.ops, self.new_grads = ops, new_grads
         self.leaves: list[Any] = []
 
     def _clone(self, x: Tensor) -> Tensor:
@@ -75,12 +75,12 @@ class _Copier:
             self.leaves.append(self._clone(value).requires_grad_(value.requires_grad))
             return self.leaves[-1]
         if isinstance(value, Weight):
-            sink = value.sink
-            if sink is not None and self.new_sinks and self.ops.shards:
-                sink = sink.new_empty_strided(sink.shape, sink.stride())
-                sink.fill_(torch.nan)  # shows up what a kernel leaves unwritten
-            own = self._clone(value.value).requires_grad_(sink is not None)
-            self.leaves.append(Weight(own, sink))
+            buffer = value.grad
+            if buffer is not None and self.new_grads and self.ops.shards:
+                buffer = buffer.new_empty_strided(buffer.shape, buffer.stride())
+                buffer.fill_(torch.nan)  # shows up what a kernel leaves unwritten
+            own = self._clone(value.value).requires_grad_(buffer is not None)
+            self.leaves.append(Weight(own, buffer))
             return self.leaves[-1]
         if isinstance(value, AdamState) and not self.ops.shards:
             value = _summed(value)
@@ -118,17 +118,17 @@ def results(call: Call, ops: Ops) -> dict[str, Tensor]:
 
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(0)
-    pulls = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
+    grad_outputs = [torch.rand(y.shape, generator=generator).sub_(0.4).to(y) for y in outputs]
     live = [i for i, y in enumerate(outputs) if y.requires_grad]  # a missing hinge is a constant
-    backward([outputs[i] for i in live], [pulls[i] for i in live])
+    backward([outputs[i] for i in live], [grad_outputs[i] for i in live])
     found = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             grad = leaf.grad
-        elif leaf.sink is None or not ops.shards:
+        elif leaf.grad is None or not ops.shards:
             grad = leaf.value.grad
         else:
-            grad = leaf.sink.sum(0) if leaf.sink.dim() > leaf.value.dim() else leaf.sink
+            grad = leaf.grad.sum(0) if leaf.grad.dim() > leaf.value.dim() else leaf.grad
         if grad is not None:
             found[f"gradient {i}"] = grad
     return found

@@ -158,10 +158,10 @@ def find_task(name: str) -> Task:
         )
     try:
         with old_versions_allowed(), gymnasium.make(name) as env:
-            sensors, motors = env.observation_space, env.action_space
+            observations, actions = env.observation_space, env.action_space
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"--env {name}: Gymnasium cannot make this task: {error}") from error
-    return _described(name, sensors, motors, gymnasium.registry[name].max_episode_steps)
+    return _described(name, observations, actions, gymnasium.registry[name].max_episode_steps)
 
 
 def function_name(make: Callable[[], Any]) -> str:
@@ -221,13 +221,13 @@ def _actions(name: str, space: Any) -> tuple[ActionForm, np.ndarray, np.ndarray]
     )
 
 
-def _described(name: str, sensors: Any, motors: Any, horizon: int | None) -> Task:
+def _described(name: str, observations: Any, actions: Any, horizon: int | None) -> Task:
     from gymnasium import spaces
 
-    form, low, high = _actions(name, motors)
-    parts: dict[str, Any] = {"": sensors}
-    if isinstance(sensors, spaces.Dict | spaces.Tuple):
-        parts = dict(leaves(sensors.spaces))
+    form, low, high = _actions(name, actions)
+    parts: dict[str, Any] = {"": observations}
+    if isinstance(observations, spaces.Dict | spaces.Tuple):
+        parts = dict(leaves(observations.spaces))
     # An image among a dictionary's keys does no harm unless the data has it too.
     shapes = {key: part.shape for key, part in parts.items() if part.shape is not None}
     widths = {key: math.prod(shape) for key, shape in shapes.items() if len(shape) <= 1}

@@ -97,8 +97,8 @@ class Learner:
         terms = [term for term in Loss.of(loss).terms if term.shares.requires_grad]
         if not terms:
             raise InputError(f"variant {self.variant}: the loss of {names!r} has no gradient.")
-        pulls = [self._as_tensor(weight).expand_as(shares) for weight, shares in terms]
-        FlatAdamW.descend(optimizers, [term.shares for term in terms], pulls)
+        grad_outputs = [self._as_tensor(weight).expand_as(shares) for weight, shares in terms]
+        FlatAdamW.descend(optimizers, [term.shares for term in terms], grad_outputs)
 
     @property
     def alpha(self) -> Tensor:

@@ -62,13 +62,14 @@ class FlatAdamW:
 
         self.weights: dict[str, Weight] = {}
         for name, (place, shape) in self._places.items():
-            sink = grads[place].view(shape)
+            buffer = grads[place].view(shape)
             if name in sharded and ops.shards:
-                sink = shards[:, place].unflatten(1, shape)
+                buffer = shards[:, place].unflatten(1, shape)
             elif split_count:
-                sink = splits.narrow(1, place.start - vector_size, sink.numel()).unflatten(1, shape)
+                start = place.start - vector_size
+                buffer = splits.narrow(1, start, buffer.numel()).unflatten(1, shape)
             value = nn.Parameter(values[place].view(shape).copy_(initial[name]))
-            self.weights[name] = Weight(value, sink, self._written)
+            self.weights[name] = Weight(value, buffer, self._written)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """One of the flat buffers, as a view for each weight."""
@@ -80,13 +81,13 @@ class FlatAdamW:
 
     @staticmethod
     def descend(
-        optimizers: Sequence["FlatAdamW"], outputs: list[Tensor], pulls: list[Tensor]
+        optimizers: Sequence["FlatAdamW"], outputs: list[Tensor], grad_outputs: list[Tensor]
     ) -> None:
-        """One step of each, down the gradient that these pulls on these outputs give."""
+        """One step of each, from these gradients of these outputs."""
         weights = [weight for optimizer in optimizers for weight in optimizer.weights.values()]
         for optimizer in optimizers:
             optimizer._written.clear()
-        plain = backward(outputs, pulls, [x.value for x in weights])
+        plain = backward(outputs, grad_outputs, [x.value for x in weights])
         for weight, grad in zip(weights, plain, strict=True):
             _complete(weight, grad)
         for optimizer in optimizers:
@@ -96,10 +97,10 @@ class FlatAdamW:
 
 
 def _complete(weight: Weight, grad: Tensor | None) -> None:
-    """Makes the sink the whole gradient: what fused ops wrote, and `grad` from all other ops."""
-    sink, is_written = weight.live_sink, weight.is_written
-    first = sink[0] if sink.dim() > weight.value.dim() else sink
-    if not is_written and (grad is None or first is not sink):
-        sink.zero_()
+    """Makes the buffer the whole gradient: what fused ops wrote, and `grad` from all other ops."""
+    buffer, is_written = weight.live_grad, weight.is_written
+    first = buffer[0] if buffer.dim() > weight.value.dim() else buffer
+    if not is_written and (grad is None or first is not buffer):
+        buffer.zero_()
     if grad is not None:
         first.add_(grad) if is_written else first.copy_(grad)

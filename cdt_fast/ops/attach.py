@@ -38,7 +38,7 @@ def attach(
     weights: Any,
     read: tuple[Tensor, ...] = (),
 ) -> tuple[Tensor, ...]:
-    """`backward` gives the gradients of `inputs`, and overwrites the sinks of `weights`.
+    """`backward` gives the gradients of `inputs`, and overwrites the grads of `weights`.
 
     It may also `read` tensors that the caller holds, and so could change.
     """
@@ -47,13 +47,13 @@ def attach(
     weights = list(leaves(weights))
 
     def adding(*grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        earlier = [(x.live_sink, x.live_sink.clone()) for x in weights if x.is_written]
+        earlier = [(x.live_grad, x.live_grad.clone()) for x in weights if x.is_written]
         d_inputs = backward(*grads)
-        for sink, part in earlier:
-            sink.add_(part)
+        for grad, part in earlier:
+            grad.add_(part)
         for weight in weights:
             if weight.written is not None:
-                weight.written.add(id(weight.sink))
+                weight.written.add(id(weight.grad))
         return *d_inputs, *[None] * len(weights)
 
     values = [weight.value for weight in weights]

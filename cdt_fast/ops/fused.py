@@ -1,6 +1,6 @@
 """Differentiable ops made of a back end's kernels and library matrix products.
 
-Weights' gradients go straight to their sinks in the optimiser's flat buffers, so nothing is zeroed,
+Weights' gradients go straight to their grads in the optimiser's flat buffers, so nothing is zeroed,
 accumulated or copied for a weight used once.
 The losses are twins of the functions of the same names in `method/losses.py`.
 """
@@ -89,8 +89,8 @@ class FusedOps:
         self, x: Tensor, weight: Weight, d_y: Tensor, add_to: Tensor | None = None
     ) -> Tensor:
         k = self.kernels
-        if weight.sink is not None:
-            k.matmul(d_y.T, x, weight.sink)
+        if weight.grad is not None:
+            k.matmul(d_y.T, x, weight.grad)
         return k.matmul(d_y, weight.value, add_to, add=add_to is not None)
 
     def embed(
@@ -112,9 +112,9 @@ class FusedOps:
         def backward(d_stream: Tensor, d_normed: Tensor) -> tuple[Tensor | None]:
             d_raw = k.empty(*shape)
             k.embed_backward(saved, weights.norm, norm, dropout, d_stream, d_normed, d_raw)
-            if weights.inputs.sink is not None and weights.time.sink is not None:
-                k.matmul(saved.features.T, _flat(d_raw), weights.inputs.sink)
-                k.time_backward(batch, d_raw, weights.time.sink)
+            if weights.inputs.grad is not None and weights.time.grad is not None:
+                k.matmul(saved.features.T, _flat(d_raw), weights.inputs.grad)
+                k.time_backward(batch, d_raw, weights.time.grad)
             if not wants_d_actions:
                 return (None,)
             matrix = Weight(action_rows(batch, weights))
@@ -134,9 +134,9 @@ class FusedOps:
         if read.stride == 1:
             q, kv = self._linear(x_rows, weights.qkv).split([width, 2 * width], dim=1)
         else:
-            value, sink, _ = weights.qkv
+            value, grad, _ = weights.qkv
             to_q, to_kv = (
-                Weight(value[rows], None if sink is None else sink[rows])
+                Weight(value[rows], None if grad is None else grad[rows])
                 for rows in (slice(width), slice(width, None))
             )
             q, kv = self._linear(read.rows(x_rows), to_q), self._linear(x_rows, to_kv)
@@ -203,7 +203,7 @@ class FusedOps:
         new_stream, normed = attach(backward, (total, normed), (stream, branch), (bias, norm))
         return new_stream, normed
 
-    def _pull(self, grad: Tensor | None, like: Tensor) -> Tensor:
+    def _grad_or_zero(self, grad: Tensor | None, like: Tensor) -> Tensor:
         """The gradient of shares that a loss may have left out."""
         return self._zero.expand(len(like)) if grad is None else grad
 
@@ -217,7 +217,9 @@ class FusedOps:
                 k.empty(*x.shape),
                 None if d_actions is None else d_actions.contiguous(),
             )
-            k.action_backward(x, head, batch, actions, d_actions, self._pull(d_error, error), d_x)
+            k.action_backward(
+                x, head, batch, actions, d_actions, self._grad_or_zero(d_error, error), d_x
+            )
             return (d_x,)
 
         proposed, shares = attach(backward, (actions, error), (x,), head, (x, actions))
@@ -229,7 +231,7 @@ class FusedOps:
         k.reward_forward(x, head, batch, fit, rewards, shares)
 
         def backward(*d_shares: Tensor | None) -> tuple[Tensor]:
-            d_term, d_hinge = (self._pull(grad, batch.lengths) for grad in d_shares)
+            d_term, d_hinge = (self._grad_or_zero(grad, batch.lengths) for grad in d_shares)
             d_x = k.empty(*x.shape)
             k.reward_backward(x, head, batch, fit, rewards, d_term, d_hinge, d_x)
             return (d_x,)

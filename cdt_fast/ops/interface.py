@@ -30,24 +30,24 @@ class Batch(NamedTuple):
 class Weight(NamedTuple):
     """A parameter, and where its gradient goes.
 
-    Plain ops give their part through autograd. Fused ops write `sink`: the first use in a backward
-    pass overwrites it, and later ones add. A matrix's sink is its gradient. A vector's is
+    Plain ops give their part through autograd. Fused ops write the buffer `grad`: a backward pass's
+    first use overwrites it, and later ones add. A matrix's is its gradient. A vector's is
     [shards, *shape]: partial sums that the optimiser adds in a fixed order, which needs no float
     atomics. With `Ops.splits`, all a trunk's weights but the embedding's norm are [splits, *shape].
     """
 
     value: Tensor
-    sink: Tensor | None = None  # None: frozen
-    written: set[int] | None = None  # the ids of the sinks that this backward pass has written
+    grad: Tensor | None = None  # None: frozen
+    written: set[int] | None = None  # the ids of the grads that this backward pass has written
 
     @property
     def is_written(self) -> bool:
-        return id(self.sink) in (self.written or ())
+        return id(self.grad) in (self.written or ())
 
     @property
-    def live_sink(self) -> Tensor:
-        assert self.sink is not None
-        return self.sink
+    def live_grad(self) -> Tensor:
+        assert self.grad is not None
+        return self.grad
 
 
 class Embedding(NamedTuple):
@@ -87,7 +87,7 @@ class Trunk(NamedTuple):
 
     @property
     def trained(self) -> bool:
-        return self.last_norm.sink is not None
+        return self.last_norm.grad is not None
 
 
 class Residual(NamedTuple):

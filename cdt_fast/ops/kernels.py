@@ -1,6 +1,6 @@
 """The kernels that a fused back end supplies; `ops.fused` wires them into differentiable ops.
 
-A kernel writes every element of its outputs and of the sinks of its unfrozen weights. Tensors are
+A kernel writes every element of its outputs and of the grads of its unfrozen weights. Tensors are
 contiguous unless a shape says "rows", which allows a stride between rows.
 """
 

@@ -157,7 +157,7 @@ class Checkpoints(_Callback):
         path, step = self.run.folder.path / BEST, steps_in(state)
         with contextlib.suppress(InputError):  # none yet, or a damaged one
             if policy_file.load_policy_file(path).steps_trained == step:
-                return  # as it was evaluated: an extension would fit its books otherwise
+                return  # as it was evaluated: an extension would refit its reward model
         contents = dataclasses.replace(self.run.policies.deployable(state), steps_planned=step)
         policy_file.save_policy_file(path, contents)
 

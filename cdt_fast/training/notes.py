@@ -6,7 +6,7 @@ import numpy as np
 
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import describe_fields, listing
-from cdt_fast.training.units import Units
+from cdt_fast.training.normalisation import Normalisation
 
 
 def data_notes(data: Dataset, split: Dataset, holdout: float | None) -> list[str]:
@@ -35,19 +35,23 @@ def data_notes(data: Dataset, split: Dataset, holdout: float | None) -> list[str
     return notes
 
 
-def unit_notes(units: Units, target_return: float | None) -> list[str]:
-    notes = list(units.notes)
-    for role, space in units.scaling.spec._asdict().items():
+def normalisation_notes(normalisation: Normalisation, target_return: float | None) -> list[str]:
+    notes = list(normalisation.notes)
+    for role, space in normalisation.scaling.spec._asdict().items():
         names = space.names(role)
         choices = [
             f"{listing([names[i] for i in columns], 3)} ({len(options)} options)"
             for columns, options in space.choices
         ]
         notes += [f"choices among the {role}s: {'; '.join(choices[:12])}"] * bool(choices)
-    if clipped := units.clipped_actions:
+    if clipped := normalisation.clipped_actions:
         notes.append(f"{clipped:,} logged action values are clipped to the task's bounds")
     if target_return is not None:
-        origin = f", {units.target_origin}" if target_return == units.target_return else ""
+        origin = (
+            f", {normalisation.target_origin}"
+            if target_return == normalisation.target_return
+            else ""
+        )
         notes.append(f"target return {target_return:.6g}{origin}")
     return notes
 

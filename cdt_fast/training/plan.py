@@ -24,17 +24,17 @@ from cdt_fast.engine import host, memory
 from cdt_fast.envs.simulators import simulator_name
 from cdt_fast.envs.tasks import Task, function_name, task_from_flag
 from cdt_fast.errors import InputError
-from cdt_fast.method.check import check_variant
 from cdt_fast.method.networks import Architecture
+from cdt_fast.method.variant_check import check_variant
 from cdt_fast.method.variants import find_variant, settings_for
 from cdt_fast.ops.interface import TrunkSize
 from cdt_fast.reporter import Reporter
 from cdt_fast.training import earlier_run, trial
 from cdt_fast.training.init import find_init
-from cdt_fast.training.init_units import kept_units
-from cdt_fast.training.notes import data_notes, unit_notes
+from cdt_fast.training.init_normalisation import kept_normalisation
+from cdt_fast.training.normalisation import check_action_units, fit_normalisation
+from cdt_fast.training.notes import data_notes, normalisation_notes
 from cdt_fast.training.task_choice import match_task
-from cdt_fast.training.units import check_action_units, fit_units
 
 PACKAGES = ("cdt-fast", "torch", "triton", "numpy", "envpool", "gymnasium", "mujoco")
 
@@ -89,19 +89,23 @@ class Plan:
             check_action_units(data, task)
         spec = self.init.spec(data, task) if self.init else find_spec(data, task)
         spec = Spec.from_facts(spec.facts() | saved.get("choices", {}))
-        units = fit_units(data, task, spec)
-        self.units = kept_units(units, data, task, self.init.policy) if self.init else units
+        normalisation = fit_normalisation(data, task, spec)
+        self.normalisation = (
+            kept_normalisation(normalisation, data, task, self.init.policy)
+            if self.init
+            else normalisation
+        )
         if config.action_error_threshold is None:
-            threshold = units.action_error_threshold
+            threshold = normalisation.action_error_threshold
             settings = dataclasses.replace(settings, action_error_threshold=threshold)
         self.settings = settings
         self.target_return = config.target_return
         if self.target_return is None and self.variant.takes("target_return"):
-            self.target_return = units.target_return
+            self.target_return = normalisation.target_return
 
         episodes = max(settings.eval_episodes, settings.interim_episodes or 0)
         episodes = episodes if self.simulator else 0
-        time_steps = 1 if self.variant.timeless else units.time_steps
+        time_steps = 1 if self.variant.timeless else normalisation.time_steps
         self.size, self.bytes_needed = self._sized(settings, spec, time_steps, episodes)
         sources = data.origin["dataset"]
         subject = (
@@ -178,7 +182,7 @@ class Plan:
         """What a resumed run takes over, beside the recipe."""
         chosen: dict[str, Any] = {"preset": self.preset, "dataset_steps": self.config.dataset_steps}
         chosen |= {name: getattr(self.settings, name) for name in CADENCES}
-        facts = self.units.scaling.spec.facts()
+        facts = self.normalisation.scaling.spec.facts()
         chosen["choices"] = {f"{role}_choices": facts[f"{role}_choices"] for role in Spec._fields}
         return chosen | self._arithmetic()
 
@@ -188,7 +192,7 @@ class Plan:
         return facts | {"device": device, "kernels": self.kernels, "threads": self._cpu_threads}
 
     @property
-    def unbiased_books(self) -> bool:
+    def refits_rewards(self) -> bool:
         """On its own tasks the paper lowers the return-to-go by the conservative estimate."""
         is_papers = self.task is not None and self.task.is_papers
         return self.variant.conservative and "reward" in self.variant.networks and not is_papers
@@ -228,7 +232,7 @@ class Plan:
             notes.append(
                 f"the run starts from the {self.init.policy.variant} policy {self.init.path}"
             )
-        notes += unit_notes(self.units, self.target_return)
+        notes += normalisation_notes(self.normalisation, self.target_return)
         if self.task is not None and self.simulator is not None:
             notes.append(
                 f"evaluating in {self.task.env_id} with {self.simulator}: "

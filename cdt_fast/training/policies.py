@@ -8,7 +8,7 @@ from cdt_fast.evaluation.validation import overflows
 from cdt_fast.method.declaration import acting_networks
 from cdt_fast.method.networks import weight_shapes
 from cdt_fast.training.plan import Plan
-from cdt_fast.training.readout import with_unbiased_rewards
+from cdt_fast.training.reward_refit import with_unbiased_rewards
 
 
 class Policies:
@@ -35,7 +35,7 @@ class Policies:
 
     def deployable(self, state: Snapshot) -> PolicyFile:
         plan, contents, refitted = self._plan, self._as_trained(state), self._refitted
-        if not (plan.unbiased_books and contents.steps_trained):
+        if not (plan.refits_rewards and contents.steps_trained):
             return contents
         if refitted is None or refitted.steps_trained != contents.steps_trained:
             with host.own_modes(plan.threads):
@@ -54,12 +54,12 @@ class Policies:
             plan.env_id,
             plan.target_return,
             plan.size,
-            plan.units.scaling,
+            plan.normalisation.scaling,
             {name: state[name] for name in names},
             horizon=plan.task.horizon if plan.task else 0,
             reference_returns=plan.task.reference_returns if plan.task else None,
             longest_episode=plan.log.describe()["length_max"],
             steps_trained=steps_in(state),
             steps_planned=plan.settings.steps,
-            observation_ranges=plan.units.observation_ranges,
+            observation_ranges=plan.normalisation.observation_ranges,
         )

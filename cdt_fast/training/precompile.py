@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from cdt_fast.acting.actor import Actor
-from cdt_fast.acting.check import EPISODES
+from cdt_fast.acting.selfcheck import EPISODES
 from cdt_fast.config import Settings
 from cdt_fast.engine import parity
 from cdt_fast.engine.runtime import Runtime
@@ -24,7 +24,7 @@ from cdt_fast.ops.fused import FusedOps
 from cdt_fast.ops.interface import Batch, Ops
 from cdt_fast.reporter import Reporter
 from cdt_fast.training.plan import Plan
-from cdt_fast.training.readout import tuning_settings
+from cdt_fast.training.reward_refit import tuning_settings
 
 if TYPE_CHECKING:
     from cdt_fast.ops.triton.ahead import Launches
@@ -53,7 +53,7 @@ class Precompiler(contextlib.ExitStack):
             return
         reporter.line("compiling the kernels")
         try:
-            found = launches(plan.runtime, plan.size, plan.settings, plan.unbiased_books)
+            found = launches(plan.runtime, plan.size, plan.settings, plan.refits_rewards)
         except Exception as error:  # if the step is at fault, its first real call says so
             reporter.line(f"they compile one by one, since a dry run of the step failed: {error}")
         else:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cdt_fast.acting.check import check_acting
 from cdt_fast.acting.policy import Policy
+from cdt_fast.acting.selfcheck import check_acting
 from cdt_fast.config import TrainConfig
 from cdt_fast.engine import host, memory
 from cdt_fast.engine.engine import Engine
@@ -59,7 +59,7 @@ class Trainer:
                 self_check(self.engine)
                 check_acting(self.engine)
             if plan.init is not None:
-                plan.init.copy_into(self.engine.learner.weights(), plan.units.scaling)
+                plan.init.copy_into(self.engine.learner.weights(), plan.normalisation.scaling)
         reporter.line(f"windows come from the {self.engine.feed.description}")
         self._policies = Policies(plan, self.engine)
         self._overlaps = self.runtime.graphed  # on a CPU it would only take training's cores
@@ -70,7 +70,7 @@ class Trainer:
         plan, runtime, preparation = self.plan, self.runtime, self.plan.variant.preparation()
         blank = {name: x.to(runtime.device) for name, x in preparation.blank(plan.size).items()}
         stored = checkpoint.load_part(resumed, BUFFERS, blank, plan.recipe()) if resumed else None
-        scaling, compute = plan.units.scaling, compute_on(runtime)
+        scaling, compute = plan.normalisation.scaling, compute_on(runtime)
         with host.own_modes(1 if runtime.taped else plan.threads):
             context = Context(plan.data, scaling, plan.settings, compute, self.reporter)
             fitted, data = preparation.fit(context, stored)

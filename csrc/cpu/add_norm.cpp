@@ -27,8 +27,8 @@ void add_norm_backward(int shards, int rows, int width, const float* total, Weig
                        const float* d_normed, float* d_stream, float* d_branch) {
   const Mask mask(dropout);
   in_shards(shards, rows, 4 * width, [=](int shard, int64_t begin, int64_t end) {
-    float* d_bias = open_sink(bias, shard, width);
-    float* d_norm = open_sink(norm, shard, 2 * width);
+    float* d_bias = open_grad(bias, shard, width);
+    float* d_norm = open_grad(norm, shard, 2 * width);
     each_unit({total + begin * width, width}, end - begin, width, [&](int row, Unit unit) {
       const int64_t start = (begin + row) * width;
       float* d_tokens = d_stream + start * stride;

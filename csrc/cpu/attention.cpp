@@ -48,7 +48,7 @@ void attention_backward(int shards, Attention io, Weight bias, Dropout dropout,
   in_shards(shards, io.sequences * io.heads, work, [=](int shard, int64_t begin, int64_t end) {
     Scratch scratch;
     Attender h(io.head_dim, io.tokens, io.first, io.stride, scratch);
-    float* d_bias = open_sink(bias, shard, 2 * width);
+    float* d_bias = open_grad(bias, shard, 2 * width);
     for (int64_t item = begin; item < end; ++item) {
       const Qkv d = head_of(io, item, d_q, d_kv);
       h.backward(head_of(io, item, io.q, io.kv), mask, item, io.softmax + item * h.softmax_size(),

@@ -73,7 +73,7 @@ struct Qkv {
   Rows<float> q, k, v;
 };
 
-// A thread's view of the problem, with its scratch space. In `weights` and `pulls`, a band of keys
+// A thread's view of the problem, with its scratch space. In `weights` and `d_scores`, a band of keys
 // from keys_for(column) on is kept at zero, so a product's tiles may overhang the causal mask.
 class Attender {
  public:
@@ -85,14 +85,14 @@ class Attender {
     const auto take = [&](int64_t rows) {
       return Rows<float>{scratch.take(rows * padded), padded};
     };
-    columns = take(head_dim), weights = take(tokens), pulls = take(tokens);
+    columns = take(head_dim), weights = take(tokens), d_scores = take(tokens);
     by_lane = take(1).data;
     memset(by_lane, 0, 4 * spare);
     memset(columns.data, 0, 4 * head_dim * padded);
     for (int column = 0; column < padded; column += kLanes) {
       const int seen = keys_for(column);
       for (int key = seen; key < lesser(seen + kTileRows * stride, tokens); ++key) {
-        Whole{column}.store(weights[key], Floats{}), Whole{column}.store(pulls[key], Floats{});
+        Whole{column}.store(weights[key], Floats{}), Whole{column}.store(d_scores[key], Floats{});
       }
     }
   }
@@ -138,9 +138,9 @@ class Attender {
   void backward(Qkv in, const Mask mask, int64_t item, const float* saved, Rows<float> d_mixed,
                 const float* d_kept, Qkv d) {
     const Rows<const float> softmax{saved, padded};
-    const Rows<float> weights = this->weights, pulls = this->pulls;
+    const Rows<float> weights = this->weights, d_scores = this->d_scores;
     const float scale = this->scale;
-    pair_up(in.v, d_mixed, pulls);
+    pair_up(in.v, d_mixed, d_scores);
     if (d_kept) memcpy(by_lane + spare, d_kept, 4 * queries);
     for (Whole at{0}; at.column < padded; at.column += kLanes) {
       const int seen = keys_for(at.column), tokens = this->tokens;
@@ -149,28 +149,28 @@ class Attender {
       Floats total{};
       for (int key = 0; key < seen; ++key) {
         const Floats weight = mask.apply(at.load(softmax[key]), index + key, tokens);
-        const Floats pull = weight * (at.load(pulls[key]) + shared);
+        const Floats d_weight = weight * (at.load(d_scores[key]) + shared);
         at.store(weights[key], weight);
-        at.store(pulls[key], pull);
-        total += pull;
+        at.store(d_scores[key], d_weight);
+        total += d_weight;
       }
       for (int key = 0; key < seen; ++key) {
-        at.store(pulls[key], (at.load(pulls[key]) - at.load(softmax[key]) * total) * scale);
+        at.store(d_scores[key], (at.load(d_scores[key]) - at.load(softmax[key]) * total) * scale);
       }
       // The product's tiles reach a few keys further than these queries see.
       for (int key = seen; key < lesser(seen + kTileRows, tokens); ++key)
-        at.store(pulls[key], Floats{});
+        at.store(d_scores[key], Floats{});
     }
     to_keys<false>(weights, d_mixed, d.v);
-    d.k.data == d.v.data ? to_keys<true>(pulls, in.q, d.k) : to_keys<false>(pulls, in.q, d.k);
-    to_queries(pulls, in.k, d.q);
+    d.k.data == d.v.data ? to_keys<true>(d_scores, in.q, d.k) : to_keys<false>(d_scores, in.q, d.k);
+    to_queries(d_scores, in.k, d.q);
   }
 
  private:
   const float scale = 1 / __builtin_sqrtf(head_dim);
   Rows<float> columns;  // [head_dim, padded]
   Rows<float> weights;  // [tokens, padded], after dropout
-  Rows<float> pulls;    // [tokens, padded]
+  Rows<float> d_scores;    // [tokens, padded]
   float* by_lane;       // [padded]
 
   int position(int query) const { return first + query * stride; }

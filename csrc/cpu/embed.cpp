@@ -58,8 +58,8 @@ void embed_backward(int shards, int rows, int width, const float* raw, const flo
                     const float* d_normed, float* d_raw) {
   const Mask mask(dropout);
   in_shards(shards, rows, 4 * width, [=](int shard, int64_t begin, int64_t end) {
-    float* d_inner = open_sink(inner, shard, 2 * width);
-    float* d_norm = open_sink(norm, shard, 2 * width);
+    float* d_inner = open_grad(inner, shard, 2 * width);
+    float* d_norm = open_grad(norm, shard, 2 * width);
     each_unit({stream + begin * width, width}, end - begin, width, [&](int row, Unit unit) {
       const int64_t start = (begin + row) * width;
       layer_norm_backward(unit, d_normed + start, norm.value, d_norm, width, [&](auto at, Floats d) {

@@ -17,7 +17,7 @@ CDT_INLINE float dot(const float* a, const float* b, int width) {
 }
 
 // Adds one output's part of a linear head's gradients.
-CDT_INLINE void pull_output(float d, const float* x, const float* weight, int width, float* d_x,
+CDT_INLINE void output_backward(float d, const float* x, const float* weight, int width, float* d_x,
                             float* d_weight) {
   across(width, [&](auto at) {
     at.add(d_x, d * at.load(weight));
@@ -85,8 +85,8 @@ void action_backward(int shards, Batch batch, int width, const float* x, Weight 
   const float count = real_steps(batch);
   const int dim = batch.action_dim, steps = batch.steps, amounts = amounts_of(dim, choices);
   in_shards(shards, batch.windows * steps, width, [=](int shard, int64_t begin, int64_t end) {
-    float* d_weight = open_sink(weight, shard, dim * width);
-    float* d_bias = open_sink(bias, shard, dim);
+    float* d_weight = open_grad(weight, shard, dim * width);
+    float* d_bias = open_grad(bias, shard, dim);
     for (int64_t row = begin; row < end; ++row) {
       const int64_t window = row / steps;
       const bool real = row % steps < batch.lengths[window];
@@ -95,7 +95,7 @@ void action_backward(int shards, Batch batch, int width, const float* x, Weight 
       const float share = real ? d_error[window * d_error_stride] / count : 0;
       const auto d_y = [&](int a) { return d_actions ? d_actions[row * dim + a] : 0; };
       const auto add_output = [&](int a, float d) {
-        pull_output(d, x + row * width, weight.value + a * width, width, d_x + row * width,
+        output_backward(d, x + row * width, weight.value + a * width, width, d_x + row * width,
                     d_weight ? d_weight + a * width : nullptr);
         if (d_bias) d_bias[a] += d;
       };
@@ -144,8 +144,8 @@ void reward_backward(int shards, Batch batch, int copies, bool fit, int width, c
   const float count = real_steps(batch);
   const int64_t steps = batch.steps, half = batch.windows * steps;
   in_shards(shards, copies * half, width, [=](int shard, int64_t begin, int64_t end) {
-    float* d_weight = open_sink(weight, shard, width);
-    float* d_bias = open_sink(bias, shard, 1);
+    float* d_weight = open_grad(weight, shard, width);
+    float* d_bias = open_grad(bias, shard, 1);
     memset(d_x + begin * width, 0, 4 * (end - begin) * width);
     for (int64_t row = begin; row < end; ++row) {
       const int64_t logged = row % half, window = logged / steps;
@@ -158,7 +158,7 @@ void reward_backward(int shards, Batch batch, int copies, bool fit, int width, c
         const float d_hinge = above ? d_hinges[window * hinge_stride] : 0;
         d = row == logged ? d - d_hinge : d_hinge;
       }
-      pull_output(d / count, x + row * width, weight.value, width, d_x + row * width, d_weight);
+      output_backward(d / count, x + row * width, weight.value, width, d_x + row * width, d_weight);
       if (d_bias) *d_bias += d / count;
     }
   });

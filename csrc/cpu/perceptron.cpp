@@ -62,7 +62,7 @@ class Worker {
         const Rows<const float> d_normed =
             layer + 1 < net.layers ? narrow : Rows<const float>{d_out, width}.from(start);
         add_norm_backward(layer, d_normed, d_stream, d_branch);
-        add_gradient(d_branch, width, activations(layer), {net.blocks[layer].down.sink, hidden}, add);
+        add_gradient(d_branch, width, activations(layer), {net.blocks[layer].down.grad, hidden}, add);
         product(d_branch, width, downs[layer], hidden, wide);
         if (layer) {
           activate_backward(layer, d_hidden);
@@ -76,14 +76,14 @@ class Worker {
       }
     }
     for (int layer = 0; trained && layer < net.layers; ++layer) {
-      transpose(d_ups[layer], fan_in(layer), hidden, {net.blocks[layer].up.sink, fan_in(layer)});
+      transpose(d_ups[layer], fan_in(layer), hidden, {net.blocks[layer].up.grad, fan_in(layer)});
     }
   }
 
  private:
   const Perceptron& net;
   const int width = net.width, hidden = net.hidden;
-  const bool trained = net.blocks[0].up.sink;
+  const bool trained = net.blocks[0].up.grad;
   Scratch scratch;
   const int saved_rows;
   const Rows<float> saved;  // a row has a layer's stream, its LayerNorm's result, and its ReLU's
@@ -140,7 +140,7 @@ class Worker {
 
   template <class U>
   void activate_backward(int layer, Rows<U> d_hidden) const {
-    float* d_bias = net.blocks[layer].up_bias.sink;
+    float* d_bias = net.blocks[layer].up_bias.grad;
     const Rows<T> active = activations(layer);
     for (int row = 0; row < rows; ++row) {
       across(hidden, [&](auto at) {
@@ -169,10 +169,10 @@ class Worker {
   void add_norm_backward(int layer, Rows<const float> d_normed, Rows<float> d_stream,
                          Rows<T> d_branch) const {
     const Weight norm = net.blocks[layer].norm;
-    float* d_bias = net.blocks[layer].down_bias.sink;
+    float* d_bias = net.blocks[layer].down_bias.grad;
     const bool is_last = layer + 1 == net.layers;
     each_unit(stream(layer), rows, width, [&](int row, Unit unit) {
-      layer_norm_backward(unit, d_normed[row], norm.value, norm.sink, width, [&](auto at, Floats d) {
+      layer_norm_backward(unit, d_normed[row], norm.value, norm.grad, width, [&](auto at, Floats d) {
         if (!is_last) d += at.load(d_stream[row]);
         at.store(d_stream[row], d), at.store(d_branch[row], d);
         if (d_bias) at.add(d_bias, d);
@@ -203,12 +203,12 @@ void perceptron_backward(int shards, Perceptron net, int rows, const float* x, f
                          const float* d_out, float* d_x) {
   for (int layer = 0; layer < net.layers; ++layer) {
     for (int shard = 0; shard < shards; ++shard) {
-      open_sink(net.blocks[layer].up_bias, shard, net.hidden);
-      open_sink(net.blocks[layer].down_bias, shard, net.width);
-      open_sink(net.blocks[layer].norm, shard, 2 * net.width);
+      open_grad(net.blocks[layer].up_bias, shard, net.hidden);
+      open_grad(net.blocks[layer].down_bias, shard, net.width);
+      open_grad(net.blocks[layer].norm, shard, 2 * net.width);
     }
   }
-  share_rows(net.blocks[0].up.sink ? 1 : shards, net, rows, saved,
+  share_rows(net.blocks[0].up.grad ? 1 : shards, net, rows, saved,
              [&](auto&& worker, int begin, int end) { worker.backward(begin, end, x, d_out, d_x); });
 }
 

@@ -14,7 +14,7 @@ void relu_forward(int shards, int rows, int width, float* hidden, const float* b
 void relu_backward(int shards, int rows, int width, const float* hidden, Weight bias,
                    float* d_hidden) {
   in_shards(shards, rows, width, [=](int shard, int64_t begin, int64_t end) {
-    float* d_bias = open_sink(bias, shard, width);
+    float* d_bias = open_grad(bias, shard, width);
     for (int64_t start = begin * width; start < end * width; start += width) {
       across(width, [&](auto at) {
         const Floats d = relu_backward(at.load(hidden + start), at.load(d_hidden + start));

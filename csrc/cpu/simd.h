@@ -232,9 +232,9 @@ inline void in_shards(int shards, int64_t count, int64_t floats_each, Body body)
 }
 
 // A shard's partial gradient, zeroed; null if the weight is frozen.
-inline float* open_sink(Weight weight, int shard, int size) {
-  if (!weight.sink) return nullptr;
-  return static_cast<float*>(memset(weight.sink + shard * weight.shard_stride, 0, 4 * size));
+inline float* open_grad(Weight weight, int shard, int size) {
+  if (!weight.grad) return nullptr;
+  return static_cast<float*>(memset(weight.grad + shard * weight.shard_stride, 0, 4 * size));
 }
 
 }  // namespace cdt::CDT_LEVEL

@@ -19,10 +19,10 @@ class Backward : Chunk<T> {
   void run(int chunk, const float* d_out, float* d_steps, float* d_actions) {
     this->take_up(chunk);
     const int width = this->width, queries = this->read.queries;
-    const Rows<const float> pulls = Rows<const float>{d_out, width}.from(first_sequence * queries);
-    float* d_norm = sink(trunk.last_norm);
+    const Rows<const float> d_y = Rows<const float>{d_out, width}.from(first_sequence * queries);
+    float* d_norm = grad(trunk.last_norm);
     each_unit(saved.last, sequences * queries, width, [&](int row, Unit unit) {
-      layer_norm_backward(unit, pulls[row], trunk.last_norm.value, d_norm, width,
+      layer_norm_backward(unit, d_y[row], trunk.last_norm.value, d_norm, width,
                           [out = d_stream[row]](auto at, Floats d) { at.store(out, d); });
     });
     for (int layer = trunk.layers - 1; layer >= 0; --layer) {
@@ -44,8 +44,8 @@ class Backward : Chunk<T> {
 
   Rows<float> room_unless_folded() { return is_folded(trunk) ? d_units : this->room(); }
 
-  float* sink(Weight weight) const {
-    return trained ? weight.sink + shard * weight.shard_stride : nullptr;
+  float* grad(Weight weight) const {
+    return trained ? weight.grad + shard * weight.shard_stride : nullptr;
   }
 
   // Gives back, as it goes out of scope, the scratch space that was taken since.
@@ -69,7 +69,7 @@ class Backward : Chunk<T> {
 
   void split_off_branch(const Attender& h, Weight bias, const Mask mask) const {
     const int width = this->width;
-    float* d_bias = sink(bias);
+    float* d_bias = grad(bias);
     for (int row = 0; row < sequences * h.queries; ++row) {
       const uint32_t index = (first_sequence * h.queries + row) * width;
       across(width, [&](auto at) {
@@ -120,10 +120,10 @@ class Backward : Chunk<T> {
   // Back through the queries', keys' or values' square, from its result's gradient.
   void project(int layer, int square, Rows<T> by_units, Rows<float> d, int rows, Rows<float> out,
                bool add) {
-    const Rows<T> pulls = this->operand(d, rows, spare);
+    const Rows<T> d_y = this->operand(d, rows, spare);
     if (trained && square != kKey) add_up_rows(d, rows, this->width, sums(layer, square)[this->width]);
-    add_gradient(layer, square, by_units, pulls, rows);
-    apply(layer, square, true, pulls, rows, out, add);
+    add_gradient(layer, square, by_units, d_y, rows);
+    apply(layer, square, true, d_y, rows, out, add);
   }
 
   void attend(int layer, const Activations<T>& a) {
@@ -182,7 +182,7 @@ class Backward : Chunk<T> {
   void embed(float* d_steps, float* d_actions) {
     const int width = this->width, kinds = pass.kinds, steps = sequences * pass.batch.steps;
     const Mask mask = this->mask(0, 0);
-    float* d_norm = sink(trunk.embed_norm);
+    float* d_norm = grad(trunk.embed_norm);
     // Frozen weights leave only the actions' tokens to go back through.
     const int first = trained ? 0 : kinds - 1, every = trained ? 1 : kinds;
     each_unit(saved.raw.every(every, first), steps * kinds / every, width, [&](int i, Unit unit) {
@@ -223,11 +223,11 @@ class Backward : Chunk<T> {
 // Zeroes all that a shard adds to.
 void open_sums(const Trunk& trunk, Sums sums, int shard) {
   memset(sums.data, 0, 4 * sums.size());
-  open_sink(trunk.embed_norm, shard, 2 * trunk.width);
-  open_sink(trunk.last_norm, shard, 2 * trunk.width);
+  open_grad(trunk.embed_norm, shard, 2 * trunk.width);
+  open_grad(trunk.last_norm, shard, 2 * trunk.width);
   for (int layer = 0; layer < trunk.layers; ++layer) {
-    open_sink(trunk.blocks[layer].out_bias, shard, trunk.width);
-    open_sink(trunk.blocks[layer].down_bias, shard, trunk.width);
+    open_grad(trunk.blocks[layer].out_bias, shard, trunk.width);
+    open_grad(trunk.blocks[layer].down_bias, shard, trunk.width);
   }
 }
 

@@ -7,9 +7,9 @@ namespace {
 Matrix plain(Rows<float> x) { return {x.data, x.stride, false}; }
 Matrix transposed(Rows<float> x) { return {x.data, x.stride, true}; }
 
-// A part of a weight, with the same part of its sink.
+// A part of a weight, with the same part of its grad.
 Weight part(Weight weight, int64_t start) {
-  return {weight.value + start, weight.sink ? weight.sink + start : nullptr, weight.shard_stride};
+  return {weight.value + start, weight.grad ? weight.grad + start : nullptr, weight.shard_stride};
 }
 
 // The stored weights behind a square that reads a LayerNorm.
@@ -102,18 +102,18 @@ struct Rewriter {
   // Back through `unfolded`, for a square that reads a LayerNorm.
   void write_reader(int square, Rows<float> d) {
     const Reader to = reader(square);
-    const Rows<float> d_matrix{to.matrix.sink, width};
+    const Rows<float> d_matrix{to.matrix.grad, width};
     const float *gain = to.norm.value, *shift = gain + width;
     transpose(d, width, width, d_matrix);
     for (int output = 0; output < width; ++output) {
       const float d_bias = to.bias.value ? d[width][output] : 0;
-      if (to.bias.value) to.bias.sink[output] = d_bias;
+      if (to.bias.value) to.bias.grad[output] = d_bias;
       across(width, [&](auto at) {
         const Floats weight = at.load(to.matrix.value + int64_t(output) * width),
-                     pull = at.load(d_matrix[output]);
-        at.add(to.norm.sink, pull * weight);
-        at.add(to.norm.sink + width, d_bias * weight);
-        at.store(d_matrix[output], pull * at.load(gain) + d_bias * at.load(shift));
+                     d_weight = at.load(d_matrix[output]);
+        at.add(to.norm.grad, d_weight * weight);
+        at.add(to.norm.grad + width, d_bias * weight);
+        at.store(d_matrix[output], d_weight * at.load(gain) + d_bias * at.load(shift));
       });
     }
   }
@@ -129,14 +129,14 @@ struct Rewriter {
       d_key = sums(layer, kKey), d_value = sums(layer, kValue);
     }
     write_reader(kQuery, d_query), write_reader(kKey, d_key), write_reader(kValue, d_value);
-    transpose(d_out, width, width, {block.out.sink, width});
+    transpose(d_out, width, width, {block.out.grad, width});
   }
 
   void write_mlp(const Sums& sums) {
     for (int slice = 0; slice < kSlices; ++slice) {
       write_reader(kUp + slice, sums(layer, kUp + slice));
       copy_rows(sums(layer, kDown + slice), width, width,
-                Rows<float>{block.down.sink + slice * width, kSlices * width});
+                Rows<float>{block.down.grad + slice * width, kSlices * width});
     }
   }
 };
@@ -186,15 +186,15 @@ void unpack_gradients(int shards, Trunk trunk, float* all) {
              [&](auto at) { at.add(all + begin, at.load(all + other * size + begin)); });
     }
   });
-  copy_rows(sums.embedding(), trunk.features, width, Rows<float>{trunk.inputs.sink, width});
+  copy_rows(sums.embedding(), trunk.features, width, Rows<float>{trunk.inputs.grad, width});
   in_shards(shards, 2 * trunk.layers, size / trunk.layers, [&](int, int64_t begin, int64_t end) {
     for (int half = begin; half < end; ++half) {
       Rewriter rewriter{trunk, half / 2, {}};
       const Block& block = rewriter.block;
       const bool is_mlp = half % 2;
       for (int shard = 0; shard < shards; ++shard) {  // the first gets the whole of these gradients
-        open_sink(is_mlp ? block.mlp_norm : block.attention_norm, shard, 2 * width);
-        open_sink(is_mlp ? block.up_bias : block.qv_bias, shard, (is_mlp ? kSlices : 2) * width);
+        open_grad(is_mlp ? block.mlp_norm : block.attention_norm, shard, 2 * width);
+        open_grad(is_mlp ? block.up_bias : block.qv_bias, shard, (is_mlp ? kSlices : 2) * width);
       }
       is_mlp ? rewriter.write_mlp(sums) : rewriter.write_attention(sums);
     }

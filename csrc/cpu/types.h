@@ -15,7 +15,7 @@ struct Dropout {
 // A vector weight, and its gradient as one partial sum for each shard of the work.
 struct Weight {
   const float* value;
-  float* sink;  // null if the weight is frozen
+  float* grad;  // null if the weight is frozen
   int64_t shard_stride;
 };
 

@@ -14,7 +14,7 @@ from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.selfcheck import shake
 from cdt_fast.envs.tasks import PAPER_TASKS
 from cdt_fast.errors import InputError
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 from tests.helpers import episodes, tiny_trainer
 
 SENSORS, MOTORS = ("heat", "level", "lid"), ("valve", "heater", "fan")
@@ -173,7 +173,7 @@ def test_an_actuator_gets_its_nearest_level(policy):
 def test_levels_outlast_a_tasks_bounds_but_not_the_papers_tasks():
     data, papers = load_dataset(plant_log()), PAPER_TASKS["hopper"]
     own = dataclasses.replace(papers, target_return=None, action_high=(99, 9, 0.5))
-    own, papers = (fit_units(data, x).scaling.spec.action.levels for x in (own, papers))
+    own, papers = (fit_normalisation(data, x).scaling.spec.action.levels for x in (own, papers))
     assert (own, papers) == (((), (0, 1), (FAN[0], 0.5)), ())
 
 

@@ -10,7 +10,7 @@ from cdt_fast.config import Settings
 from cdt_fast.data.sampler import HostSampler, empty_batch
 from cdt_fast.engine.gpu_feeds import SLOTS, StreamingFeed
 from cdt_fast.ops.stream import random_bits
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 from tests.helpers import episodes, write_hdf5
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -19,7 +19,7 @@ st = hypothesis.strategies
 
 def sampler_for(path, **settings):
     data = load_dataset(path)
-    scaling = fit_units(data, None).scaling
+    scaling = fit_normalisation(data, None).scaling
     return (
         data,
         scaling,

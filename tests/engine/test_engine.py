@@ -51,7 +51,7 @@ def traced_steps(logs, monkeypatch):
         kernels.launch = lambda kernel, *args, **options: launches.note(kernel, (args, options))
 
         class Feed:
-            batch = empty_batch(trainer.plan.units.scaling.spec, settings, meta)
+            batch = empty_batch(trainer.plan.normalisation.scaling.spec, settings, meta)
 
             def stage(self, step):
                 pass
@@ -62,7 +62,9 @@ def traced_steps(logs, monkeypatch):
         monkeypatch.setattr("cdt_fast.engine.engine.choose_feed", lambda *_: Feed())
         runtime = Runtime(meta, "triton", precision, ops(kernels))
         size = architecture(settings, time_steps=1000)
-        engine = Engine(trainer.plan.data, trainer.plan.units.scaling, size, settings, runtime)
+        engine = Engine(
+            trainer.plan.data, trainer.plan.normalisation.scaling, size, settings, runtime
+        )
         if tamper:
             tamper(engine)
         logs_by_step = []

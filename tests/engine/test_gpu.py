@@ -27,7 +27,12 @@ def after(trainer, steps, replay=True):
 @pytest.mark.parametrize("resident", [pytest.param(True, marks=NEEDS_NVCC), False])
 def test_gpu_feeds_give_the_cpp_samplers_batches(resident, logs):
     trainer = tiny_trainer(logs, batch_size=70, context=60, seed=5)
-    args = trainer.plan.data, trainer.plan.units.scaling, trainer.settings, torch.device("cuda", 0)
+    args = (
+        trainer.plan.data,
+        trainer.plan.normalisation.scaling,
+        trainer.settings,
+        torch.device("cuda", 0),
+    )
     feed = ResidentFeed(*args) if resident else StreamingFeed(*args, "testing")
     clock, seen = torch.tensor([5, 0], device="cuda"), []
     torch.cuda._sleep(200_000_000)  # lets the host run ahead, as far as the ring allows

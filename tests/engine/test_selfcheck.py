@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cdt_fast.acting import check
+from cdt_fast.acting import selfcheck
 from cdt_fast.acting.actor import Actor
 from cdt_fast.engine.engine import Engine
 from cdt_fast.engine.preparing import compute_on
@@ -51,7 +51,7 @@ def test_a_wrong_kernel_in_a_critics_fit_is_caught(logs, monkeypatch):
 
     def wrong(kernels, x, blocks, *rest):
         right(kernels, x, blocks, *rest)
-        tape.run(blocks[0].mlp.down.sink.neg_)
+        tape.run(blocks[0].mlp.down.grad.neg_)
 
     monkeypatch.setattr(TrunkKernels, "perceptron_backward", wrong)
     with pytest.raises(TrainingError, match="the critic's fit"):
@@ -88,9 +88,9 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", rounded)
     size = {"batch_size": 1, "context": 20, "width": 128, "heads": 1, "dropout": 0.1}
     monkeypatch.setitem(TOLERANCE, "tf32", TOLERANCE["tf32"] / 2)  # with room to spare
-    monkeypatch.setattr(check, "EPISODES", 2)
+    monkeypatch.setattr(selfcheck, "EPISODES", 2)
     self_check(engine := triton_engine(logs, kernels, layers=1, **size))
-    check.check_acting(engine)
+    selfcheck.check_acting(engine)
     assert rounded_products
 
 
@@ -100,7 +100,7 @@ def test_tf32s_rounding_raises_no_false_alarm(kernels, logs, monkeypatch):
         ("embed_forward", lambda args: args[-1], "embed"),
         ("time_backward", lambda args: args[-1], "embed"),
         ("attention_backward", lambda args: args[-2], "attention"),
-        ("relu_backward", lambda args: args[1].sink, "mlp"),
+        ("relu_backward", lambda args: args[1].grad, "mlp"),
         ("add_norm_backward", lambda args: args[-2], "add_norm"),
         ("action_backward", lambda args: args[-1], "action_error"),
         ("reward_forward", lambda args: args[-1], "reward_loss"),
@@ -126,7 +126,7 @@ def test_a_kernel_that_is_off_by_a_little_is_named(kernel, output, op, logs, mon
     ("kernel", "output"),
     [
         ("layers_forward", lambda args: args[4]),
-        ("weight_gradients", lambda args: args[1].blocks[0].mlp_norm.sink),
+        ("weight_gradients", lambda args: args[1].blocks[0].mlp_norm.grad),
         ("embed_backward", lambda args: args[-1]),
     ],
 )
@@ -162,7 +162,7 @@ def test_acting_that_replays_stale_windows_is_caught(logs, monkeypatch):
 
     monkeypatch.setattr(Actor, "_from_tape", stale)
     with pytest.raises(TrainingError, match="in acting: its actions"):
-        check.check_acting(tiny_trainer(logs).engine)
+        selfcheck.check_acting(tiny_trainer(logs).engine)
 
 
 def test_an_equation_that_was_changed_is_not_replaced_by_its_kernel_in_silence(logs, monkeypatch):

@@ -27,7 +27,11 @@ def test_training_draws_every_step_but_the_held_out_ones():
     arrays["observations"][:, 0] = np.arange(28)
     trainer, seen = tiny_trainer(arrays, holdout=0.4, batch_size=200), set()
     trainer.step()
-    batch, data, scaling = trainer.engine.feed.batch, trainer.plan.data, trainer.plan.units.scaling
+    batch, data, scaling = (
+        trainer.engine.feed.batch,
+        trainer.plan.data,
+        trainer.plan.normalisation.scaling,
+    )
     rows = batch.observations[..., 0].numpy() * scaling.observation_std[0] + 13.5
     for window, first, length in zip(rows.round().astype(int), *batch[-2:], strict=True):
         assert window[0] - int(first) in data.episode_starts

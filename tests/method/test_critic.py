@@ -15,7 +15,7 @@ from cdt_fast.data.termination import Cause
 from cdt_fast.engine.parity import relative_error
 from cdt_fast.method.cdt_v import targets
 from cdt_fast.method.variants import settings_for
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 from tests.helpers import BACKENDS, episodes, runtime_for, shape_for
 from tests.method.test_algorithm import small_learner
 
@@ -73,16 +73,16 @@ def test_the_stride_grows_with_the_noise_and_shrinks_where_falls_are_few():
 def test_better_episodes_are_favoured_but_not_for_a_lucky_start():
     skill, luck = np.arange(200) % 4 == 0, np.random.default_rng(0).standard_normal(200)
     data = log([5] * 200, np.repeat(skill + 3 * luck, 5))
-    chances = targets.weighted(data, luck).chances.astype(float)
-    assert chances[skill].min() > 2 * chances[~skill].max()
-    assert chances.sum() ** 2 / (chances**2).sum() == pytest.approx(100, rel=0.01)  # a small log
+    weights = targets.weighted(data, luck).sampling_weights.astype(float)
+    assert weights[skill].min() > 2 * weights[~skill].max()
+    assert weights.sum() ** 2 / (weights**2).sum() == pytest.approx(100, rel=0.01)  # a small log
 
 
 @pytest.mark.parametrize("reward", [-0.1, 0.0, 7.0])
 def test_a_cut_makes_an_episode_neither_better_nor_worse(reward):
     data = log([9, 3, 5, 7], np.full(24, reward))
-    chances = targets.weighted(data, np.zeros(4)).chances
-    assert chances.min() > 0.99 * chances.max()
+    weights = targets.weighted(data, np.zeros(4)).sampling_weights
+    assert weights.min() > 0.99 * weights.max()
 
 
 def test_windows_are_drawn_by_the_chances_of_stretches_and_keep_their_time():
@@ -91,8 +91,8 @@ def test_windows_are_drawn_by_the_chances_of_stretches_and_keep_their_time():
     assert data.episode_starts.tolist() == [0, 2, 6, 11, 14]
     assert data.terminated.tolist() == [True, False, True, True]
     assert data.episode_returns.tolist() == [1, 14, 40, 36]
-    data = dataclasses.replace(data, chances=np.array([1, 9, 5, 2]), held_out=(1,))
-    scaling, counts = fit_units(whole, None).scaling, np.zeros(14)
+    data = dataclasses.replace(data, sampling_weights=np.array([1, 9, 5, 2]), held_out=(1,))
+    scaling, counts = fit_normalisation(whole, None).scaling, np.zeros(14)
     sampler = HostSampler(
         data, scaling, empty_batch(scaling.spec, Settings(batch_size=3_300, context=4))
     )

@@ -170,7 +170,7 @@ def main(folder):
     stand_ins = {
         "cdt_fast.engine.graph.capture": lambda step, device, warm_up=None: step() or step,
         "cdt_fast.engine.selfcheck.fail": mock.Mock(),
-        "cdt_fast.acting.check.fail": mock.Mock(),
+        "cdt_fast.acting.selfcheck.fail": mock.Mock(),
         "cdt_fast.training.duties.Plots.on_end": mock.Mock(),
         "cdt_fast.training.duties.Verdict.on_end": mock.Mock(),
         "cdt_fast.engine.runtime.Runtime.graphed": True,

@@ -135,7 +135,7 @@ def test_held_out_episodes_reach_neither_the_critic_nor_the_policy():
     for name in ("observations", "actions", "rewards"):
         vars(data)[name] = np.array(getattr(data, name))
         getattr(data, name)[held] = np.nan
-    context = Context(data, plan.units.scaling, plan.settings, compute_on(plan.runtime))
+    context = Context(data, plan.normalisation.scaling, plan.settings, compute_on(plan.runtime))
     with host.own_modes(1):
         tensors, _ = plan.variant.preparation().fit(context, None)
     assert_same_tensors(tensors, trainer.engine.learner.fitted)

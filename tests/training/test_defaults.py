@@ -11,7 +11,7 @@ from cdt_fast.acting.policy_file import save_policy_file
 from cdt_fast.engine.selfcheck import shake
 from cdt_fast.errors import InputError
 from cdt_fast.evaluation.rollout import evaluate
-from cdt_fast.training.units import fit_units
+from cdt_fast.training.normalisation import fit_normalisation
 from tests.helpers import assert_same_tensors, episodes, tiny_trainer
 from tests.test_formats import V1
 
@@ -88,7 +88,7 @@ def cost_log(lengths, ends=True):
 )
 def test_the_default_target_is_no_fragments_return(lengths, ends, whole):
     data = load_dataset(cost_log(lengths, ends))
-    assert fit_units(data, None).target_return == data.episode_returns[list(whole)].max()
+    assert fit_normalisation(data, None).target_return == data.episode_returns[list(whole)].max()
 
 
 @pytest.mark.parametrize("cause", ["a gap", "a dropped row"])
@@ -99,13 +99,13 @@ def test_among_cut_pieces_of_a_cost_log_only_the_longest_set_the_target(cause):
     log["observations"][[200, 204, 260, 570]] *= 1 if cause == "a gap" else np.nan
     data = load_dataset(log, time_column="at", missing="drop")
     assert np.diff(data.episode_starts)[1] == 3
-    assert fit_units(data, None).target_return == data.episode_returns[3:].max()
+    assert fit_normalisation(data, None).target_return == data.episode_returns[3:].max()
 
 
 def test_what_a_cut_leaves_of_the_way_to_a_goal_is_no_target():
     log = episodes([40, 25, 31, 56, 20, 47])
     log["rewards"], log["observations"][92] = log["terminals"] - 1.0, np.nan
-    assert fit_units(load_dataset(log, missing="drop"), None).target_return == -19
+    assert fit_normalisation(load_dataset(log, missing="drop"), None).target_return == -19
 
 
 @pytest.mark.parametrize("lengths", [[90, 90, 12, 90, 90, 20, 90], [40, 25, 12, 31, 56, 20, 47]])
@@ -113,7 +113,7 @@ def test_what_a_cut_leaves_of_the_way_to_a_goal_is_no_target():
 def test_an_episode_that_reached_its_goal_early_is_the_target(lengths, last_reward):
     arrays = episodes(lengths)
     arrays["rewards"] = np.where(arrays["terminals"], last_reward, -1.0)
-    assert fit_units(load_dataset(arrays), None).target_return == last_reward - 11
+    assert fit_normalisation(load_dataset(arrays), None).target_return == last_reward - 11
 
 
 def test_a_run_says_its_target_and_when_it_can_only_imitate():
@@ -158,7 +158,7 @@ def test_actions_in_other_units_than_the_tasks_are_refused(change, refused):
         with pytest.raises(InputError, match=r"action\[\d\] runs from .* takes -1 to 1"):
             tiny_trainer(arrays, **flags)
     else:
-        assert tiny_trainer(arrays, **flags).plan.units.clipped_actions > 300
+        assert tiny_trainer(arrays, **flags).plan.normalisation.clipped_actions > 300
 
 
 def test_the_deployed_estimate_lacks_the_bias_of_the_trained_one():

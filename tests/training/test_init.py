@@ -81,7 +81,7 @@ def test_a_sensor_that_wakes_changes_nothing_until_it_is_learned(trained):
 def test_a_range_widens_for_actions_well_outside_it_and_the_policy_hardly_moves(trained):
     old = Policy.load(trained)
     trainer = started(trained, log(u=lambda x: x + 1.5, v=lambda x: x * 1.01, b=lambda x: x + 99))
-    before, after = old.contents.scaling, trainer.plan.units.scaling
+    before, after = old.contents.scaling, trainer.plan.normalisation.scaling
     assert after.action_high == pytest.approx(before.action_high + np.array([1.5, 0]))
     assert np.array_equal(after.action_low, before.action_low)
     assert np.abs(actions(trainer.policy()) - actions(old)).max() < 0.15

@@ -185,7 +185,7 @@ def test_actions_past_the_tasks_bounds_are_clipped_and_counted(tmp_path):
     arrays["actions"][:, 1] = -3
     trainer = tiny_trainer(write_hdf5(tmp_path / "a.hdf5", arrays), env="hopper", eval_episodes=0)
     trainer.step()
-    assert trainer.plan.units.clipped_actions == 10
+    assert trainer.plan.normalisation.clipped_actions == 10
     assert (trainer.engine.feed.batch.actions[:, 0, 1] == -1).all()
     assert (trainer.plan.target_return, trainer.plan.size.time_steps) == (3600, 1000)
 
@@ -195,7 +195,7 @@ def test_another_task_gives_its_own_bounds_and_no_normalised_score(tmp_path):
     logs = write_hdf5(tmp_path / "a.hdf5", episodes([20, 20], 3, 1))
     trainer = tiny_trainer(logs, env="Pendulum-v1", steps=2, eval_episodes=2, out=tmp_path / "run")
     summary = trainer.fit()
-    assert trainer.plan.units.scaling.action_high.tolist() == [2]
+    assert trainer.plan.normalisation.scaling.action_high.tolist() == [2]
     assert summary["return_mean"] < -100
     assert summary["normalized_score"] is None
 

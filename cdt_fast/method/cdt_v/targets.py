@@ -94,9 +94,9 @@ def weighted(data: Dataset, start_values: np.ndarray) -> Dataset:
         weights = np.exp(-(steepness := (low + high) / 2) * lacks)
         is_enough = (weights @ lengths) ** 2 > wanted * (weights**2 @ lengths)
         low, high = (steepness, high) if is_enough else (low, steepness)
-    chances = np.ones_like(all_lengths)
-    chances[kept] = np.ceil(weights * MOST_WEIGHT).clip(min=1)
-    return dataclasses.replace(data, chances=chances)
+    sampled = np.ones_like(all_lengths)
+    sampled[kept] = np.ceil(weights * MOST_WEIGHT).clip(min=1)
+    return dataclasses.replace(data, sampling_weights=sampled)
 
 
 def step_lengths(data: Dataset, unexplained: float, settings: Settings) -> tuple[float, float]:
@@ -108,10 +108,12 @@ def step_lengths(data: Dataset, unexplained: float, settings: Settings) -> tuple
     odds = unexplained / max(1 - unexplained, 0.02)
     # The critic is coarser than a good controller, so it takes over only where there is none.
     typical = max(min(2 * odds, 1.2), odds / 8)
-    falls, trust = data.terminated[data.training_episodes].sum(), settings.critic_step_scale
-    if falls and _forfeit(data, float(data.statistic("rewards", "mean")[0]), settings.discount):
-        # Falls then rule the critic's slopes, and a few show only the way, not how far to go.
-        trust *= float(np.clip(falls / ENOUGH_TERMINATIONS, LEAST_TRUST, 1))
+    terminations, trust = data.terminated[data.training_episodes].sum(), settings.critic_step_scale
+    if terminations and _forfeit(
+        data, float(data.statistic("rewards", "mean")[0]), settings.discount
+    ):
+        # They then rule the critic's slopes, and a few show only the way, not how far to go.
+        trust *= float(np.clip(terminations / ENOUGH_TERMINATIONS, LEAST_TRUST, 1))
     return trust * typical, trust * min(RAREST_STEP * typical, LONGEST_STEP)
 
 

@@ -16,8 +16,8 @@ def dropout_fields(d: Dropout) -> tuple[int, int, int, float]:
 
 
 def weight_fields(weight: Weight) -> tuple[int, int, int]:
-    value, sink, _ = weight
-    return (at(value), 0, 0) if sink is None else (at(value), at(sink), sink.stride(0))
+    value, grad, _ = weight
+    return (at(value), 0, 0) if grad is None else (at(value), at(grad), grad.stride(0))
 
 
 def batch_fields(batch: Batch) -> tuple[int, ...]:

@@ -65,7 +65,7 @@ class TrunkKernels(CpuKernels):
         run(self._native.trunk_backward, *leading, *map(optional, buffers))
         if sums is not None and d_steps is not None:
             run(self._native.unpack_gradients, shards, trunk, at(sums))
-            self.time_backward(this.batch, d_steps, weights.embedding.time.live_sink)
+            self.time_backward(this.batch, d_steps, weights.embedding.time.live_grad)
 
     def saved_hidden(self, this: Pass, saved: Tensor) -> list[Tensor]:
         (sequences, tokens, width), layers = _shape(this), len(this.weights.blocks)

@@ -66,7 +66,7 @@ def action_forward(
 def action_backward(
     x: tl.tensor, weight: tl.tensor, logged: tl.tensor, lengths: tl.tensor, actions: tl.tensor,
     d_actions: tl.tensor, d_error: tl.tensor, d_error_stride: int, d_x: tl.tensor,
-    weight_sink: tl.tensor, bias_sink: tl.tensor, shard_stride: int,
+    weight_grad: tl.tensor, bias_grad: tl.tensor, shard_stride: int,
     WINDOWS: tl.constexpr, STEPS: tl.constexpr, ACT: tl.constexpr, BLOCK_A: tl.constexpr,
     BOUNDS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     TURNS: tl.constexpr,
@@ -107,10 +107,10 @@ def action_backward(
         inputs = tl.load(x + rows * WIDTH + cols, inside, 0.0)
         d_weight = tl.dot(tl.trans(d_z), inputs, d_weight, input_precision="ieee")
         d_bias += tl.sum(d_z, 0)
-    if weight_sink is not None:
-        tl.store(weight_sink + tl.program_id(0) * shard_stride + cells, d_weight, known)
+    if weight_grad is not None:
+        tl.store(weight_grad + tl.program_id(0) * shard_stride + cells, d_weight, known)
         if tl.program_id(1) == 0:
-            store_shard(bias_sink, shard_stride, outputs, d_bias, ACT)
+            store_shard(bias_grad, shard_stride, outputs, d_bias, ACT)
 
 
 def _sizes(x: Tensor, head: Head, batch: Batch) -> dict[str, Any]:
@@ -152,6 +152,6 @@ class ActionHeadKernels(Launcher):
             action_backward, (self.shards, triton.cdiv(width, COLUMNS)),
             x, head.weight.value, batch.actions, batch.lengths, actions,
             d_actions, d_error, d_error.stride(0), d_x,
-            head.weight.sink, head.bias.sink, shard_stride(head.bias),
+            head.weight.grad, head.bias.grad, shard_stride(head.bias),
             **_sizes(x, head, batch), TURNS=self.turns(triton.cdiv(windows * steps, TILE_ROWS)),
         )  # fmt: skip

@@ -36,7 +36,7 @@ def add_norm_forward(
 @triton.jit(do_not_specialize=["site"])
 def add_norm_backward(
     total: tl.tensor, norm: tl.tensor, d_total: tl.tensor, d_normed: tl.tensor,
-    d_stream: tl.tensor, d_branch: tl.tensor, bias_sink: tl.tensor, norm_sink: tl.tensor,
+    d_stream: tl.tensor, d_branch: tl.tensor, bias_grad: tl.tensor, norm_grad: tl.tensor,
     shard_stride: int, row_count: int,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
     FIRST: tl.constexpr, STRIDE: tl.constexpr, TURNS: tl.constexpr,
@@ -65,10 +65,10 @@ def add_norm_backward(
         d_bias += tl.sum(d_x, 0)
         d_gain += gain_part
         d_shift += shift_part
-    if norm_sink is not None:
-        store_shard(bias_sink, shard_stride, cols, d_bias, WIDTH)
-        store_shard(norm_sink, shard_stride, cols, d_gain, WIDTH)
-        store_shard(norm_sink + WIDTH, shard_stride, cols, d_shift, WIDTH)
+    if norm_grad is not None:
+        store_shard(bias_grad, shard_stride, cols, d_bias, WIDTH)
+        store_shard(norm_grad, shard_stride, cols, d_gain, WIDTH)
+        store_shard(norm_grad + WIDTH, shard_stride, cols, d_shift, WIDTH)
 
 
 class AddNormKernels(Launcher):
@@ -107,7 +107,7 @@ class AddNormKernels(Launcher):
         self.launch(
             add_norm_backward, (self.shards,),
             total, norm.value, d_total, d_normed, d_stream, d_branch,
-            bias.sink, norm.sink, shard_stride(norm), rows,
+            bias.grad, norm.grad, shard_stride(norm), rows,
             **dropout_args(dropout), FIRST=read.first, STRIDE=read.stride,
             TURNS=self.turns(tiles), **sizes,
         )  # fmt: skip

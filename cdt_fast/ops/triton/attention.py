@@ -121,26 +121,26 @@ def _tile_gradients(
     weights = tl.exp(tl.where(seen, scores, float("-inf")))
     index = softmax_rows[:, None] * tokens + k_rows[None, :]
     kept = weights * keep_factor(index, clock, site, THRESHOLD, GAIN)
-    pulls = kept * _products(
+    d_weights = kept * _products(
         d_mixed, WIDTH, q_rows, queries, None, kv + WIDTH, kv_stride, k_rows, tokens, bias + WIDTH,
         HEAD, CHUNK, PRECISION,
     )  # fmt: skip
     if K_BLOCKS == 1:
-        row_pull = tl.sum(pulls, 1)
+        row_sum = tl.sum(d_weights, 1)
     else:  # the same sum over all tiles of the row, which equals mixed · d_mixed
-        row_pull = tl.zeros([q_rows.shape[0]], tl.float32)
+        row_sum = tl.zeros([q_rows.shape[0]], tl.float32)
         for start in range(0, HEAD, CHUNK):
             cols = start + tl.arange(0, CHUNK)
             out = _load(mixed, WIDTH, q_rows, queries, cols, None, HEAD)
-            row_pull += tl.sum(out * _load(d_mixed, WIDTH, q_rows, queries, cols, None, HEAD), 1)
-    return kept, (pulls - weights * row_pull[:, None]) * SCALE
+            row_sum += tl.sum(out * _load(d_mixed, WIDTH, q_rows, queries, cols, None, HEAD), 1)
+    return kept, (d_weights - weights * row_sum[:, None]) * SCALE
 
 
 @triton.jit(do_not_specialize=["site", "tokens", "queries", "first", "stride"])
 def attention_backward(
     all_q: tl.tensor, q_stride: int, all_kv: tl.tensor, kv_stride: int, bias: tl.tensor,
     all_mixed: tl.tensor, log_sums: tl.tensor, all_d_mixed: tl.tensor,
-    d_q: tl.tensor, d_kv: tl.tensor, bias_sink: tl.tensor, shard_stride: int,
+    d_q: tl.tensor, d_kv: tl.tensor, bias_grad: tl.tensor, shard_stride: int,
     sequences: int, tokens: int, queries: int, first: int, stride: int,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
     HEADS: tl.constexpr, HEAD: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
@@ -203,9 +203,9 @@ def attention_backward(
                         d_queries = tl.dot(d_scores, keys, d_queries, input_precision=PRECISION)
             _store(d_q + q_start, q_stride, own_q, queries, cols, d_queries, HEAD)
             d_q_bias += tl.sum(d_queries, 0)
-    if bias_sink is not None:
-        store_shard(bias_sink + head * HEAD, shard_stride, cols, d_q_bias, HEAD)
-        store_shard(bias_sink + width + head * HEAD, shard_stride, cols, d_v_bias, HEAD)
+    if bias_grad is not None:
+        store_shard(bias_grad + head * HEAD, shard_stride, cols, d_q_bias, HEAD)
+        store_shard(bias_grad + width + head * HEAD, shard_stride, cols, d_v_bias, HEAD)
 
 
 class AttentionKernels(Launcher):
@@ -262,7 +262,7 @@ class AttentionKernels(Launcher):
         self.launch(
             attention_backward, (self.shards, heads, triton.cdiv(sizes["HEAD"], sizes["COLS"])),
             saved.q, saved.q.stride(0), saved.kv, saved.kv.stride(0), bias.value,
-            saved.mixed, saved.softmax, d_mixed, d_q, d_kv, bias.sink, shard_stride(bias),
+            saved.mixed, saved.softmax, d_mixed, d_q, d_kv, bias.grad, shard_stride(bias),
             sequences, **dropout_args(dropout), **sizes,
             Q_BLOCKS=triton.cdiv(queries, sizes["BLOCK_Q"]),
             TURNS=self.turns(sequences * sizes["K_BLOCKS"]),

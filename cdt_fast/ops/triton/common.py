@@ -42,10 +42,10 @@ def load_vector(vector: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr) -> tl.t
 
 @triton.jit
 def store_shard(
-    sink: tl.tensor, shard_stride: int, cols: tl.tensor, value: tl.tensor, WIDTH: tl.constexpr
+    grad: tl.tensor, shard_stride: int, cols: tl.tensor, value: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     """Write the partial gradient [COLS] of the shard that is this program's first index."""
-    tl.store(sink + tl.program_id(0) * shard_stride + cols, value, mask=cols < WIDTH)
+    tl.store(grad + tl.program_id(0) * shard_stride + cols, value, mask=cols < WIDTH)
 
 
 @triton.jit

@@ -65,7 +65,7 @@ def embed_forward(
 def embed_backward(
     raw: tl.tensor, stream: tl.tensor, inner: tl.tensor, norm: tl.tensor,
     d_stream: tl.tensor, d_normed: tl.tensor, d_raw: tl.tensor,
-    inner_sink: tl.tensor, norm_sink: tl.tensor, shard_stride: int, row_count: int,
+    inner_grad: tl.tensor, norm_grad: tl.tensor, shard_stride: int, row_count: int,
     action_rows: tl.tensor, d_actions: tl.tensor,
     clock: tl.tensor, site: int, THRESHOLD: tl.constexpr, GAIN: tl.constexpr,
     KINDS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
@@ -97,18 +97,18 @@ def embed_backward(
         if d_actions is not None:
             is_action = (rows < row_count) & (rows % KINDS == KINDS - 1)
             for start in range(0, ACT, 16):
-                motors = (start + tl.arange(0, 16))[None, :]
-                known = (motors < ACT) & (cols[:, None] < WIDTH)
-                weights = tl.load(action_rows + motors * WIDTH + cols[:, None], known, 0.0)
-                pulls = tl.dot(d_y, weights, input_precision=PRECISION)
-                cells = d_actions + rows // KINDS * ACT + motors
-                tl.store(cells, pulls, is_action & (motors < ACT))
-    if norm_sink is not None:
-        store_shard(norm_sink, shard_stride, cols, d_gain, WIDTH)
-        store_shard(norm_sink + WIDTH, shard_stride, cols, d_shift, WIDTH)
-    if inner_sink is not None:
-        store_shard(inner_sink, shard_stride, cols, d_inner_gain, WIDTH)
-        store_shard(inner_sink + WIDTH, shard_stride, cols, d_inner_shift, WIDTH)
+                outputs = (start + tl.arange(0, 16))[None, :]
+                known = (outputs < ACT) & (cols[:, None] < WIDTH)
+                weights = tl.load(action_rows + outputs * WIDTH + cols[:, None], known, 0.0)
+                d_inputs = tl.dot(d_y, weights, input_precision=PRECISION)
+                cells = d_actions + rows // KINDS * ACT + outputs
+                tl.store(cells, d_inputs, is_action & (outputs < ACT))
+    if norm_grad is not None:
+        store_shard(norm_grad, shard_stride, cols, d_gain, WIDTH)
+        store_shard(norm_grad + WIDTH, shard_stride, cols, d_shift, WIDTH)
+    if inner_grad is not None:
+        store_shard(inner_grad, shard_stride, cols, d_inner_gain, WIDTH)
+        store_shard(inner_grad + WIDTH, shard_stride, cols, d_inner_shift, WIDTH)
 
 
 @triton.jit
@@ -191,7 +191,7 @@ class EmbedKernels(Launcher):
         self.launch(
             embed_backward, (self.shards,),
             saved.raw, saved.stream, inner.value, norm and norm.value, d_stream, d_normed, d_raw,
-            inner.sink, norm and norm.sink, shard_stride(inner), rows, action_rows, d_actions,
+            inner.grad, norm and norm.grad, shard_stride(inner), rows, action_rows, d_actions,
             **dropout_args(dropout), KINDS=d_raw.shape[1] // steps, ACT=action_dim,
             PRECISION=self.dot_precision, TURNS=self.turns(tiles), **sizes,
         )  # fmt: skip

@@ -30,7 +30,7 @@ def dropout_args(dropout: Dropout) -> dict[str, Any]:
 
 def shard_stride(weight: Weight) -> int:
     """The same for all vectors of a network, since they share one buffer."""
-    return 0 if weight.sink is None else weight.sink.stride(0)
+    return 0 if weight.grad is None else weight.grad.stride(0)
 
 
 class Launcher:

@@ -27,7 +27,7 @@ def relu_forward(
 
 @triton.jit
 def relu_backward(
-    hidden: tl.tensor, d_hidden: tl.tensor, bias_sink: tl.tensor, shard_stride: int, row_count: int,
+    hidden: tl.tensor, d_hidden: tl.tensor, bias_grad: tl.tensor, shard_stride: int, row_count: int,
     TURNS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
@@ -41,8 +41,8 @@ def relu_backward(
         d_x = tl.where(active, tl.load(d_hidden + index, mask=inside, other=0.0), 0.0)
         tl.store(d_hidden + index, d_x, mask=inside)
         d_bias += tl.sum(d_x, 0)
-    if bias_sink is not None:
-        store_shard(bias_sink, shard_stride, cols, d_bias, WIDTH)
+    if bias_grad is not None:
+        store_shard(bias_grad, shard_stride, cols, d_bias, WIDTH)
 
 
 class ReluKernels(Launcher):
@@ -57,7 +57,7 @@ class ReluKernels(Launcher):
         rows, width = hidden.shape
         self.launch(
             relu_backward, (self.shards, triton.cdiv(width, COLUMNS)),
-            hidden, d_hidden, bias.sink, shard_stride(bias), rows,
+            hidden, d_hidden, bias.grad, shard_stride(bias), rows,
             TURNS=self.turns(triton.cdiv(rows, TILE_ROWS)),
             WIDTH=width, ROWS=TILE_ROWS, COLS=COLUMNS,
         )  # fmt: skip

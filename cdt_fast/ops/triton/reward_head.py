@@ -60,7 +60,7 @@ def reward_forward(
 def reward_backward(
     x: tl.tensor, weight: tl.tensor, targets: tl.tensor, lengths: tl.tensor, rewards: tl.tensor,
     d_term: tl.tensor, term_stride: int, d_hinges: tl.tensor, hinge_stride: int, d_x: tl.tensor,
-    weight_sink: tl.tensor, bias_sink: tl.tensor, shard_stride: int,
+    weight_grad: tl.tensor, bias_grad: tl.tensor, shard_stride: int,
     FIT: tl.constexpr, COPIES: tl.constexpr, WINDOWS: tl.constexpr, STEPS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,9 +91,9 @@ def reward_backward(
         tl.store(d_x + index, d_reward[:, None] * load_vector(weight, cols, WIDTH), inside)
         d_weight += tl.sum(d_reward[:, None] * tl.load(x + index, inside, 0.0), 0)
         d_bias += d_reward
-    if weight_sink is not None:
-        store_shard(weight_sink, shard_stride, cols, d_weight, WIDTH)
-        tl.store(bias_sink + tl.program_id(0) * shard_stride, tl.sum(d_bias, 0))
+    if weight_grad is not None:
+        store_shard(weight_grad, shard_stride, cols, d_weight, WIDTH)
+        tl.store(bias_grad + tl.program_id(0) * shard_stride, tl.sum(d_bias, 0))
 
 
 def _mode(x: Tensor, batch: Batch, fit: bool) -> dict[str, Any]:
@@ -132,6 +132,6 @@ class RewardHeadKernels(Launcher):
             reward_backward, (self.shards,),
             x, head.weight.value, batch.rewards, batch.lengths, rewards,
             d_term, d_term.stride(0), d_hinge, d_hinge.stride(0), d_x,
-            head.weight.sink, head.bias.sink, shard_stride(head.bias),
+            head.weight.grad, head.bias.grad, shard_stride(head.bias),
             **_mode(x, batch, fit), **sizes, TURNS=self.turns(tiles),
         )  # fmt: skip

@@ -101,8 +101,8 @@ def layer_backward(
         d_v = tl.dot(kept_by_key, d_mixed, input_precision=PRECISION)
         store_rows(deltas + V * W + at, tokens, DELTAS * W, d_v)
 
-    pulls = kept * d_kept
-    d_scores = pulls - load_rows(softmax, tokens, T, T, T) * tl.sum(pulls, 1)[:, None]
+    d_weights = kept * d_kept
+    d_scores = d_weights - load_rows(softmax, tokens, T, T, T) * tl.sum(d_weights, 1)[:, None]
     d_scores = (d_scores * W**-0.5).to(operand)
     fence(HOPPER)
     for at in range(0, W, CHUNK):

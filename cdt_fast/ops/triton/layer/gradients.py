@@ -28,7 +28,7 @@ from cdt_fast.ops.triton.layer.tiles import (
 )
 
 
-class Sinks(NamedTuple):
+class Grads(NamedTuple):
     """Each is [splits, ...], with one stride between splits."""
 
     tiles: tuple[Any, ...]  # twelve for each block
@@ -47,7 +47,7 @@ def _share(COUNT: tl.constexpr, SHARE: tl.constexpr, at: int, CHUNK: tl.constexp
 
 @triton.jit
 def _tile_gradient(
-    inputs: tl.tensor, deltas: tl.tensor, sinks: Sinks, split: tl.tensor, index: tl.tensor,
+    inputs: tl.tensor, deltas: tl.tensor, grads: Grads, split: tl.tensor, index: tl.tensor,
     ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,14 +73,14 @@ def _tile_gradient(
         inputs += CHUNK * INPUTS * W
 
     cells = cols[:, None] * row_stride(tile, W) + cols[None, :]
-    tl.store(pick(sinks.tiles, index) + split + cells, d_tile)
+    tl.store(pick(grads.tiles, index) + split + cells, d_tile)
     if (tile != K) & (tile <= DOWN):
-        tl.store(pick(sinks.biases, index) + split + cols, tl.sum(d_bias, 1) / 16)
+        tl.store(pick(grads.biases, index) + split + cols, tl.sum(d_bias, 1) / 16)
 
 
 @triton.jit
 def _feature_gradient(
-    features: tl.tensor, d_raw: tl.tensor, sink: tl.tensor, index: tl.tensor,
+    features: tl.tensor, d_raw: tl.tensor, grad: tl.tensor, index: tl.tensor,
     FEATURES: tl.constexpr, ROWS: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr,
     SIDE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -93,7 +93,7 @@ def _feature_gradient(
         left = tl.load(features + rows * FEATURES + own[None, :], known, 0.0)
         right = tl.load(d_raw + rows * W + cols, exists, 0.0)
         d_table = tl.dot(tl.trans(left), right, d_table, input_precision=PRECISION)
-    tl.store(sink + own[:, None] * W + cols, d_table, own[:, None] < FEATURES)
+    tl.store(grad + own[:, None] * W + cols, d_table, own[:, None] < FEATURES)
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def _window(
 
 @triton.jit
 def _time_gradient(
-    first_steps: tl.tensor, d_raw: tl.tensor, sink: tl.tensor, index: tl.tensor, windows: int,
+    first_steps: tl.tensor, d_raw: tl.tensor, grad: tl.tensor, index: tl.tensor, windows: int,
     TIMES: tl.constexpr, SEQUENCES: tl.constexpr, SHARE: tl.constexpr, STEPS: tl.constexpr,
     KINDS: tl.constexpr, W: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -131,29 +131,29 @@ def _time_gradient(
         sequence, first, steps = _window(first_steps, windows, SEQUENCES, SHARE, at, STEPS)
         wanted = (own >= first) & (own < first + steps)
         sums += step_gradient(d_raw, sequence, own - first, wanted, cols, STEPS, KINDS, W)
-    tl.store(sink + own[:, None] * W + cols[None, :], sums, own[:, None] < TIMES)
+    tl.store(grad + own[:, None] * W + cols[None, :], sums, own[:, None] < TIMES)
 
 
 @triton.jit
 def _norm_gradient(
-    norm_sums: tl.tensor, sinks: Sinks, split: tl.tensor, index: tl.tensor,
+    norm_sums: tl.tensor, grads: Grads, split: tl.tensor, index: tl.tensor,
     SEQUENCES: tl.constexpr, SHARE: tl.constexpr, W: tl.constexpr,
 ) -> None:  # fmt: skip
-    layer = tl.minimum(index // 2, len(sinks.norms) // 2 - 1)
+    layer = tl.minimum(index // 2, len(grads.norms) // 2 - 1)
     cols = tl.arange(0, 2 * W)
     norm_sums += (layer * SEQUENCES * NORM_SUMS + 2 * (index - 2 * layer)) * W
     sums = tl.zeros([16, 2 * W], tl.float32)
     for at in range(0, SHARE, 16):
         rows, exists = _share(SEQUENCES, SHARE, at, 16)
         sums += tl.load(norm_sums + rows * (NORM_SUMS * W) + cols[None, :], exists, 0.0)
-    tl.store(pick(sinks.norms, index) + split + cols, tl.sum(sums, 0))
+    tl.store(pick(grads.norms, index) + split + cols, tl.sum(sums, 0))
 
 
 @triton.jit
 def weight_gradients(
     inputs: tl.tensor, deltas: tl.tensor, norm_sums: tl.tensor,
     features: tl.tensor, first_steps: tl.tensor, d_raw: tl.tensor,
-    sinks: Sinks, split_stride: int, windows: int,
+    grads: Grads, split_stride: int, windows: int,
     SEQUENCES: tl.constexpr, TOKENS: tl.constexpr, KINDS: tl.constexpr,
     FEATURES: tl.constexpr, TIMES: tl.constexpr, SPLITS: tl.constexpr,
     W: tl.constexpr, FEATURE_SIDE: tl.constexpr, TIME_SIDE: tl.constexpr, CHUNK: tl.constexpr,
@@ -162,22 +162,22 @@ def weight_gradients(
     """The grid is (splits, parts): the blocks' tiles, the embedding's two tables, the norms."""
     ROWS: tl.constexpr = SEQUENCES * TOKENS
     SHARE: tl.constexpr = (ROWS + SPLITS * CHUNK - 1) // (SPLITS * CHUNK) * CHUNK
-    AT_FEATURES: tl.constexpr = len(sinks.tiles)
+    AT_FEATURES: tl.constexpr = len(grads.tiles)
     AT_TIMES: tl.constexpr = AT_FEATURES + (FEATURES + FEATURE_SIDE - 1) // FEATURE_SIDE
     AT_NORMS: tl.constexpr = AT_TIMES + (TIMES + TIME_SIDE - 1) // TIME_SIDE
     split, part = tl.program_id(0).to(tl.int64) * split_stride, tl.program_id(1)
     if part < AT_FEATURES:
-        _tile_gradient(inputs, deltas, sinks, split, part, ROWS, SHARE, W, CHUNK, PRECISION)
+        _tile_gradient(inputs, deltas, grads, split, part, ROWS, SHARE, W, CHUNK, PRECISION)
     elif part < AT_TIMES:
         _feature_gradient(
-            features, d_raw, sinks.inputs + split, part - AT_FEATURES,
+            features, d_raw, grads.inputs + split, part - AT_FEATURES,
             FEATURES, ROWS, SHARE, W, FEATURE_SIDE, PRECISION,
         )  # fmt: skip
     elif part < AT_NORMS:
         _time_gradient(
-            first_steps, d_raw, sinks.time + split, part - AT_TIMES, windows, TIMES,
+            first_steps, d_raw, grads.time + split, part - AT_TIMES, windows, TIMES,
             SEQUENCES, (SEQUENCES + SPLITS - 1) // SPLITS, TOKENS // KINDS, KINDS, W, TIME_SIDE,
         )  # fmt: skip
     else:
         EACH: tl.constexpr = (SEQUENCES + SPLITS * 16 - 1) // (SPLITS * 16) * 16
-        _norm_gradient(norm_sums, sinks, split, part - AT_NORMS, SEQUENCES, EACH, W)
+        _norm_gradient(norm_sums, grads, split, part - AT_NORMS, SEQUENCES, EACH, W)

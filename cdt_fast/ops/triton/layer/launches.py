@@ -11,7 +11,7 @@ from cdt_fast.ops.kernels import Embedded, Passed
 from cdt_fast.ops.triton.launcher import Launcher, block, dropout_args
 from cdt_fast.ops.triton.layer.backward import layer_backward
 from cdt_fast.ops.triton.layer.forward import layer_forward
-from cdt_fast.ops.triton.layer.gradients import Sinks, weight_gradients
+from cdt_fast.ops.triton.layer.gradients import Grads, weight_gradients
 from cdt_fast.ops.triton.layer.rule import default_tuning, obstacle, token_tile
 from cdt_fast.ops.triton.layer.tiles import (
     DELTAS,
@@ -28,17 +28,17 @@ TIME_SIDE = 32  # rows of the time table that one program gathers
 
 
 def _tiles(layer: Block, field: str) -> list[Tensor]:
-    """The twelve tiles of a block's values, or of their sinks."""
+    """The twelve tiles of a block's values, or of their grads."""
     matrices = layer.attention.qkv, layer.attention.out, layer.mlp.up, layer.mlp.down
     *stacked, down = (getattr(weight, field).detach() for weight in matrices)
     width = down.shape[-2]
     return [tile for x in stacked for tile in x.split(width, -2)] + list(down.split(width, -1))
 
 
-def _bias_sinks(layer: Block) -> list[Tensor]:
+def _bias_grads(layer: Block) -> list[Tensor]:
     """One for each tile."""
     biases = layer.attention.bias, layer.attention_bias, layer.mlp.bias, layer.mlp_bias
-    qv, out, up, down = (weight.live_sink for weight in biases)
+    qv, out, up, down = (weight.live_grad for weight in biases)
     q, v = qv.unbind(1)
     return [q, q, v, out, *up.chunk(4, -1), down, down, down, down]
 
@@ -153,20 +153,20 @@ class LayerKernels(Launcher):
     ) -> None:
         sequences, tokens, width = d_raw.shape
         norms = [x for layer in trunk.blocks for x in (layer.attention_norm, layer.mlp_norm)]
-        sinks = Sinks(
-            tuple(tile for layer in trunk.blocks for tile in _tiles(layer, "sink")),
-            tuple(bias for layer in trunk.blocks for bias in _bias_sinks(layer)),
-            tuple(norm.sink for norm in (*norms, trunk.last_norm)),
-            trunk.embedding.inputs.sink,
-            trunk.embedding.time.sink,
+        grads = Grads(
+            tuple(tile for layer in trunk.blocks for tile in _tiles(layer, "grad")),
+            tuple(bias for layer in trunk.blocks for bias in _bias_grads(layer)),
+            tuple(norm.grad for norm in (*norms, trunk.last_norm)),
+            trunk.embedding.inputs.grad,
+            trunk.embedding.time.grad,
         )
-        (splits, features, _), times = sinks.inputs.shape, sinks.time.shape[1]
+        (splits, features, _), times = grads.inputs.shape, grads.time.shape[1]
         feature_side = min(block(features), 64)
         tables = triton.cdiv(features, feature_side) + triton.cdiv(times, TIME_SIDE)
         self.launch(
-            weight_gradients, (splits, len(sinks.tiles) + tables + len(sinks.norms)),
+            weight_gradients, (splits, len(grads.tiles) + tables + len(grads.norms)),
             *factors, embedded.features, batch.first_steps, d_raw,
-            sinks, sinks.time.stride(0), len(batch.lengths),
+            grads, grads.time.stride(0), len(batch.lengths),
             SEQUENCES=sequences, TOKENS=tokens, KINDS=tokens_per_step(batch, trunk.embedding),
             FEATURES=features, TIMES=times, SPLITS=splits, W=width,
             FEATURE_SIDE=feature_side, TIME_SIDE=TIME_SIDE,

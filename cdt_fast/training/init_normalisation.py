@@ -10,14 +10,16 @@ from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
 from cdt_fast.envs.fields import column_names, listing
 from cdt_fast.envs.tasks import Task
-from cdt_fast.training.units import Units, sample_rows, with_levels
+from cdt_fast.training.normalisation import Normalisation, sample_rows, with_levels
 
 # Two logs' extremes always differ a little. Within both of these, actions are clipped.
 SLIGHT_EXCESS, SLIGHT_SHARE = 0.1, 0.05  # of the range; of the steps
 FAR = 10  # deviations
 
 
-def kept_units(fitted: Units, data: Dataset, task: Task | None, policy: PolicyFile) -> Units:
+def kept_normalisation(
+    fitted: Normalisation, data: Dataset, task: Task | None, policy: PolicyFile
+) -> Normalisation:
     """The target and the episodes' length stay those `fitted`, since the plant may have changed."""
     old, new = policy.scaling, fitted.scaling
     wakes = (old.observation_std == 0) & (new.observation_std > 0)
@@ -69,7 +71,7 @@ def _joint_levels(data: Dataset, policy: PolicyFile) -> Levels:
     return tuple(joint)
 
 
-def _joint_ranges(fitted: Units, policy: PolicyFile) -> Ranges:
+def _joint_ranges(fitted: Normalisation, policy: PolicyFile) -> Ranges:
     pairs = zip(policy.observation_ranges, fitted.observation_ranges, strict=True)
     return tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 

@@ -22,7 +22,7 @@ SAMPLED_ROWS = 100_000
 
 
 @dataclass(frozen=True)
-class Units:
+class Normalisation:
     scaling: Scaling
     time_steps: int
     target_return: float
@@ -33,7 +33,7 @@ class Units:
     notes: tuple[str, ...] = ()
 
 
-def fit_units(data: Dataset, task: Task | None, spec: Spec | None = None) -> Units:
+def fit_normalisation(data: Dataset, task: Task | None, spec: Spec | None = None) -> Normalisation:
     """`spec` is that of a policy or a run that goes on. By default the data and the task decide."""
     spec = spec or find_spec(data, task)
     low, high = data.statistic("actions", "min"), data.statistic("actions", "max")
@@ -69,7 +69,7 @@ def fit_units(data: Dataset, task: Task | None, spec: Spec | None = None) -> Uni
     )
     least, most = (data.statistic("observations", x).tolist() for x in ("min", "max"))
     ranges = tuple(zip(least, most, strict=True))
-    return Units(scaling, time_steps, target, origin, threshold, clipped, ranges)
+    return Normalisation(scaling, time_steps, target, origin, threshold, clipped, ranges)
 
 
 def with_levels(

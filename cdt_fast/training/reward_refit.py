@@ -1,4 +1,4 @@
-"""The reward estimate that keeps a policy's books.
+"""Refits the reward model that a deployed policy lowers its return-to-go by.
 
 The hinge of Eq. 1 lowers the reward model's output on purpose. That serves Eq. 2, but a
 return-to-go that falls by it leads the policy past its target. So a policy gets a copy of the model
