@@ -13,7 +13,8 @@ TARGETS = {
         "sampler against a gather": ("sampler", ["NumPy gather"], ["C++, 1M steps"], 2),
         "sampler at 10M steps": ("sampler", ["C++, 1M steps"], ["C++, 10M steps"], 0.7),
         "share of the best matrix rate": (PAPER, BEST_RATES, [DEFAULT], 0.8),
-        "share of the best bf16 rate": (PAPER, [BEST_BF16_RATE], ["default, bf16"], 0.7),
+        "share of the best bf16 rate": (PAPER, [BEST_BF16_RATE], ["default, bf16"], 0.8),
+        "the same at quick": ("quick step", [BEST_BF16_RATE], ["default"], 0.8),
         "paper step against plain": (PAPER, ["plain eager"], [DEFAULT], 1.5),
         "a tenth of the speed at 10× the batch": (
             PAPER,

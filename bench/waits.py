@@ -24,6 +24,7 @@ HERE = "this checkout"
 WALKER = "`train --env walker2d`"
 FIRST, RECORDING = f"the first {WALKER}", "of that, recording"
 CACHED, ONE_STEP = "the same with the data cached", "a run of one step"
+WITH_CRITIC = "the same with `--variant cdt-v`"
 SHARED = {
     "a step, by preset: quick": ("quick step", "default", 10),
     "a step, by preset: paper": (PAPER, DEFAULT, 2),
@@ -49,13 +50,14 @@ def _train(checkout, cache, *flags):
 def whole_runs(checkouts, rounds, cached=True):
     """The checkouts take turns. Each round begins with empty caches."""
     times = collections.defaultdict(lambda: collections.defaultdict(list))
+    whole = [(CACHED, []), (WITH_CRITIC, ["--variant", "cdt-v"])]
     for _ in range(rounds):
         caches = {name: inputs.new_folder() for name in checkouts}
         for name, checkout in checkouts.items():
             seconds, said = _train(checkout, caches[name])
             times[FIRST][name].append(seconds)
             times[RECORDING][name].append(float(re.search(r"recording.* took (\d+) s", said)[1]))
-        for group, flags in [(CACHED, [])] * cached + [(ONE_STEP, ["--steps", "1"])] * 2:
+        for group, flags in whole * cached + [(ONE_STEP, ["--steps", "1"])] * 2:
             for name, checkout in checkouts.items():
                 times[group][name].append(_train(checkout, caches[name], *flags)[0])
     return {group: {name: spread(x) for name, x in rows.items()} for group, rows in times.items()}

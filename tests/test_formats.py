@@ -62,6 +62,13 @@ def test_a_version_2_policy_keeps_its_levels_and_ranges():
         assert policy.unfamiliar == step["unfamiliar"]
 
 
+def test_a_version_3_policy_keeps_its_choices_and_words():
+    policy = Policy.load(V3 / "choices.safetensors")
+    for step in json.loads((V3 / "choices.json").read_text()):
+        assert policy.act(step["observation"]).tolist() == pytest.approx(step["action"], abs=1e-3)
+        assert policy.unfamiliar == step["unfamiliar"]
+
+
 @pytest.mark.parametrize(
     "version", [V1, V2, V3, V3 / "valued", V4], ids=["1", "2", "3", "3, critic", "4"]
 )

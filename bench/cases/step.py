@@ -16,7 +16,7 @@ from cdt_fast.ops.cpu.matmul import has_bf16, libraries
 
 # The products that a paper-size CDT step makes on a CPU: 25.6 with the folded weights, and 1.0 in
 # the causal half of attention. As the paper writes them, they come to 34.5.
-PAPER_GFLOP = 26.6
+GFLOP = {"paper": 26.6, "quick": 1.96}
 SQUARE = 1024
 # Far from the presets' shapes, and otherwise as `quick`.
 SHAPES = {
@@ -84,13 +84,13 @@ def on_threads(preset, rig, count):
     return host.own_modes(count)(step)
 
 
-def matrix_rate(library):
-    """As much arithmetic as a paper-size step, in large square products: the machine's limit."""
+def matrix_rate(library, preset="paper"):
+    """As much arithmetic as a step, in large square products: the machine's limit."""
     a, b, out = torch.randn(3, SQUARE, SQUARE)
     if library == "bf16":
         _need_bf16()
         a, b, out = (x.bfloat16() for x in (a, b, out))
-    count = round(PAPER_GFLOP * 1e9 / (2 * SQUARE**2))  # rows in all
+    count = round(GFLOP[preset] * 1e9 / (2 * SQUARE**2))  # rows in all
     if library == "onednn":
         return lambda: [
             torch.ops.mkldnn._linear_pointwise(a[: count - done], b, None, "none", [], "").shape
@@ -133,8 +133,9 @@ CPU_GROUPS = {
     "quick step": {
         "plain eager": partial(plain, "quick", CPU),
         "fused C++ ops, no tape": partial(untaped, "quick"),
+        "fp32": partial(ours, "quick", CPU, precision="fp32"),
         "default": partial(ours, "quick", CPU),
-        "default, bf16": partial(bf16, "quick"),
+        "its arithmetic at the best bf16 rate": partial(matrix_rate, "bf16", "quick"),
     },
     "paper step, DT alone": {
         "d3rlpy": peer.update,
