@@ -90,6 +90,12 @@ def _estimate(
 ) -> dict[str, Any]:
     spec, rollouts = policy.contents.spec, off_policy.rollouts_of(log, sample)
     _check_model(spec, model := DynamicsModel(log, sample, spec.action))
+    may_fail = np.isin(log.end_causes, (Cause.FAILURE, Cause.GOAL_OR_FAILURE)).any()
+    if may_fail and sample.terminated.any():
+        raise _UnsupportedError(
+            "An episode that fails early saves its costs, so the mean reward would favour "
+            "failing. If those ends are wanted, give --ends-are goals."
+        )
     try:
         needed = memory.acting_bytes(policy.contents.size, 2 * len(rollouts.steps), policy.runtime)
         memory.check_fits(needed, policy.runtime.device, "")
@@ -153,11 +159,6 @@ def _checked_sample(log: Dataset, split: Dataset | None, spec: Spec) -> Sample:
             f"A step has {inputs:,} readings and actions, and the model takes {MOST_INPUTS}."
         )
     if sample.terminated.any():
-        if np.isin(log.end_causes, (Cause.FAILURE, Cause.GOAL_OR_FAILURE)).any():
-            raise _UnsupportedError(
-                "An episode that fails early saves its costs, so the mean reward would favour "
-                "failing. If those ends are wanted, give --ends-are goals."
-            )
         return sample
     if not is_long and log.terminated_early.mean() > MOST_ENDS_IGNORED:
         raise _UnsupportedError(

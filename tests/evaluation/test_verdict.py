@@ -131,6 +131,12 @@ def intricate():
     return [{"observations": readings, "actions": actions, "rewards": readings[:, 0]}]
 
 
+def tripping():
+    """Each step costs about 1, and the last before a trip costs most."""
+    logs = play(0, 0.4, count=300, steps=100, edge=1.3)
+    return [x | {"rewards": -1 - np.square(x["observations"][:, 0])} for x in logs]
+
+
 def ending_by_chance():
     lengths = np.random.default_rng(0).integers(20, 60, 60)
     log = changed(terminations=lambda _: np.isin(np.arange(2_000), np.cumsum(lengths)))
@@ -149,6 +155,7 @@ def ending_by_chance():
         (lambda: changed(observations=lambda x: x["observations"].repeat(50, 1)), "101 readings"),
         (intricate, "too intricate"),
         (ending_by_chance, "cannot foresee when"),
+        (tripping, "would favour failing"),
         (lambda: play(0, 0.4, count=8, steps=900, edge=1.3), "10 such ends"),
     ],
 )
