@@ -67,7 +67,7 @@ def _replays_differ(engine: Engine, steps: int) -> str | None:
     for part in sorted({name.partition(".")[0] for name in start} - {"buffers"}):
         error = relative_error(_joined(ends[0], part), _joined(ends[1], part))
         if error > TOLERANCE["fp32"]:
-            return f"{part} is off by {error:.1e} after a replay"
+            return f"its state ({part}) is off by {error:.1e} after a replay, against direct steps"
     return None
 
 
