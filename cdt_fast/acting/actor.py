@@ -104,7 +104,8 @@ class Actor:
         return self.networks[role].hidden(batch, (batch.actions,), steps)
 
     def _moved(self, batch: Batch) -> Batch:
-        return Batch(*(field.to(self.runtime.device) for field in batch))
+        """Kernels take addresses, and know no strides."""
+        return Batch(*(field.to(self.runtime.device).contiguous() for field in batch))
 
     def _from_tape(self, role: str, recent: tuple[np.ndarray, ...], first_step: int) -> np.ndarray:
         """Small windows keep a recording for each length, which serves later episodes too."""

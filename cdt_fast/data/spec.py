@@ -73,7 +73,7 @@ class Space:
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """[..., width] -> [..., dim], unscaled. A value that is no option turns none on."""
-        return self._codec.encode(np, rows)
+        return np.ascontiguousarray(self._codec.encode(np, rows))
 
     def error(self, proposed: np.ndarray, logged: np.ndarray) -> np.ndarray:
         """[..., dim] twice -> [...]: what training minimises, given options' probabilities."""

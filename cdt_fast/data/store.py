@@ -230,7 +230,7 @@ class Dataset:
         word = facts["true_ends_from"]
         basis = TRUE_ENDS_FROM["unmarked" if word == "stated" and not true else word]
         said.append(
-            f"{true:,} episode(s) truly ended and {len(self.terminated) - true:,} timed out or "
+            f"{true:,} episode(s) terminated and {len(self.terminated) - true:,} timed out or "
             f"were cut, {basis}"
         )
         if paid := len(self.payout_rows):

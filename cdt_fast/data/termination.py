@@ -37,6 +37,7 @@ def decided(
     lengths: np.ndarray,
     rewards: np.ndarray,
     choice: str | None = None,
+    ends_are: str | None = None,
 ) -> tuple[np.ndarray, str]:
     """The causes of one source's ends, and on whose word. `choice` is that of `--true-ends`.
 
@@ -56,7 +57,7 @@ def decided(
         terminated = is_open | is_stated
     else:
         guessed = ~at_limit & ((said == Cause.DONE) | ((said == Cause.UNTOLD) & has_limit))
-        guessed &= _outcome(rewards, ends[guessed]) == Cause.TERMINATED
+        guessed &= bool(ends_are) or _outcome(rewards, ends[guessed]) == Cause.TERMINATED
         terminated = guessed | is_stated | ((said == Cause.LONE_TERMINAL) & ~at_limit)
         word = "inferred" if (is_open & at_limit).any() else word
     cases = [terminated, ~is_open & ~is_stated, at_limit]

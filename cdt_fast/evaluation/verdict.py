@@ -111,12 +111,12 @@ def _estimate(
     word = "better" if low > mean else "worse" if high < mean else "unclear"
     steps = f"{len(sample.rows):,} {'held-out' if held_out else 'logged'} steps"
     said = [
-        f"That is from {len(rollouts.steps):,} plays of up to {rollouts.steps.max():,} steps, "
+        f"That is from {len(rollouts.steps):,} rollouts of up to {rollouts.steps.max():,} steps, "
         f"in a model of the plant that is fitted to {steps}."
     ]
     if word != "unclear" and np.hypot((low if gain > 0 else high) - mean - gain, luck) > abs(gain):
         word = "unclear"
-        said.append("The log's own mean varies too much from play to play to tell.")
+        said.append("The log's own mean varies too much between rollouts to tell.")
     if rolled.strange_share > MOST_STRANGE:
         strange = (
             f"On {rolled.strange_share:.0%} of its steps, the policy acts or takes the plant far "

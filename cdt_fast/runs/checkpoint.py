@@ -75,7 +75,7 @@ def _read_for(folder: Path, recipe: Mapping[str, Any]) -> tuple[dict[str, Tensor
     if "fingerprint" in changed:
         raise InputError(f"{path}: this run was trained on other data.")
     if "ends_checksum" in changed:
-        raise InputError(f"{path}: in this run, other episodes truly ended. See --true-ends.")
+        raise InputError(f"{path}: in this run, other episodes terminated. See --true-ends.")
     if recipe["steps"] < (end := saved["steps"]):
         raise InputError(
             f"{path}: this run has --steps {end}, not {recipe['steps']}. Leave that flag out, or "

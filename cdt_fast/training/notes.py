@@ -59,7 +59,4 @@ def normalisation_notes(normalisation: Normalisation, target_return: float | Non
 def _equal_rewards_note(facts: dict[str, Any]) -> str:
     if facts["return_min"] == facts["return_max"]:
         return "all rewards are equal, so the policy can only imitate the logs"
-    return (
-        "all rewards are equal, so the policy can only imitate the logs, "
-        "and tells episodes apart by their length alone"
-    )
+    return "all rewards are equal, so episodes are better or worse by their length alone"

@@ -109,6 +109,8 @@ def test_each_end_keeps_its_cause(tmp_path):
     assert causes(path, episode_steps=6)[:4] == ["CUT", "TIMEOUT", "CUT", "HORIZON"]
     assert causes(unstated(LIMITED, "done"))[:2] == ["TIMEOUT", "TERMINATED"]
     assert causes(unstated(LIMITED, "done", COSTLY_END))[:2] == ["TIMEOUT", "UNKNOWN"]
+    assert causes(unstated(LIMITED, "done", COSTLY_END), ends_are="failures")[1] == "FAILURE"
+    assert causes(unstated(LIMITED, "done", COSTLY_END), ends_are="goals")[1] == "TERMINATED"
     assert causes(unstated(LIMITED, "terminals", COSTLY_END))[:2] == ["TIMEOUT", "FAILURE"]
     assert causes(unstated(LIMITED, "terminals", AT_GOAL))[:2] == ["TIMEOUT", "TERMINATED"]
     assert causes(unstated(UNEVEN, "episode"))[:2] == ["EARLY", "EARLY"]

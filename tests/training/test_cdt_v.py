@@ -149,7 +149,7 @@ def test_a_run_repeats_and_resumes_with_its_own_critic(logs, tmp_path, monkeypat
     again.fit()
     interrupted(logs, 3, **FLAGS, out=run)
     monkeypatch.setattr(CriticFit, "values", None)
-    with pytest.raises(InputError, match="other episodes truly ended"):
+    with pytest.raises(InputError, match="other episodes terminated"):
         tiny_trainer(logs, **FLAGS, out=run, resume=True, true_ends="none")
     tiny_trainer(logs, **FLAGS, out=run, resume=True).fit()
     for other in (run, again.out):

@@ -12,8 +12,10 @@ from cdt_fast import Policy, evaluate, judge, load_dataset
 from cdt_fast.data.draws import scaled_rows
 from cdt_fast.data.kinds import find_spec
 from cdt_fast.data.spec import Choice, Codec, Space, Spec
+from cdt_fast.engine.runtime import choose_runtime
 from cdt_fast.engine.selfcheck import self_check, shake
 from cdt_fast.errors import InputError
+from cdt_fast.evaluation.validation import validate
 from tests.helpers import VARIANTS, assert_same_tensors, tiny_trainer, with_choices
 from tests.training.test_trainer import interrupted
 
@@ -178,6 +180,14 @@ def test_a_policy_reads_and_gives_the_logs_words(furnace, tmp_path):
     both = policy.act({"obs_temp": [45, 10], "obs_grade": ["fine", "coarse"]})
     assert both[:, 0].tolist() == ["idle", "heat"]
     assert "obs_grade is a choice" in judge(tmp_path / "run", furnace)["verdict_reason"]
+
+
+def test_logged_windows_give_the_held_out_error_and_the_rewards_of_plain_pytorch(furnace, tmp_path):
+    trainer = tiny_trainer(furnace, **BRISK, holdout=0.2, out=tmp_path / "run")
+    summary, contents = trainer.fit(), trainer.policy().contents
+    assert summary["heldout_action_error"] < 0.5 * summary["heldout_action_error_of_mean"]
+    plain = validate(contents, trainer.plan.data, choose_runtime("cpu", "reference")).metrics
+    assert {name: summary[name] for name in plain} == pytest.approx(plain, rel=1e-4)
 
 
 def test_a_new_log_is_read_by_its_words_and_may_add_some(furnace, tmp_path):

@@ -47,7 +47,7 @@ class SourceReview:
         rewards = arrays["rewards"] if plan.order is None else arrays["rewards"][plan.order]
         reading.facts["ends_are"] = layout.ends_are
         causes, reading.facts["true_ends_from"] = decided(
-            plan.causes, plan.ends, plan.spans, rewards, layout.true_ends
+            plan.causes, plan.ends, plan.spans, rewards, layout.true_ends, layout.ends_are
         )
         last, known = np.broadcast_arrays(plan.rows_of(plan.ends - 1), plan.next_rows)
         finals = meta.successors.after(last, known, arrays["observations"], meta.part_starts)
