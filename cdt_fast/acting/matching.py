@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -55,10 +54,6 @@ def _picked(data: Dataset, role: str, wanted: list[str], found: list[str]) -> Da
     manifest[f"{role}_categories"] = [
         entries[old] | {"column": new} for new, old in enumerate(order) if old in entries
     ]
-    # Runs on a GPU share their copies of the data by its fingerprint.
-    recipe = f"{data.fingerprint} {name} {order}"
-    manifest["fingerprint"] = hashlib.sha256(recipe.encode()).hexdigest()
-    arrays: dict[str, Any] = {name: np.asarray(getattr(data, name)).take(order, 1)}
-    if role == "observation" and data.final_observations is not None:
-        arrays["final_observations"] = np.asarray(data.final_observations).take(order, 1)
+    manifest["fingerprint"] = data.fingerprint_after(f"{name} {order}")
+    arrays: dict[str, Any] = {x: np.asarray(y).take(order, 1) for x, y in data.tables(role).items()}
     return dataclasses.replace(data, manifest=manifest, **arrays)

@@ -53,6 +53,11 @@ class Space:
         return tuple(len(choice.options) for choice in self.choices)
 
     @property
+    def options(self) -> list[tuple[tuple[int, ...], tuple[float, ...]]]:
+        """Each option's columns and their values, in the order of a network's vector."""
+        return [(x.columns, option) for x in self.choices for option in x.options]
+
+    @property
     def dim(self) -> int:
         """The length of a network's vector."""
         return len(self.amounts) + sum(self.sizes)
@@ -68,7 +73,7 @@ class Space:
     @cached_property
     def matches(self) -> tuple[np.ndarray, np.ndarray]:
         """[options, most columns] twice: an option is on where those columns have those values."""
-        pairs = [(x.columns, option) for x in self.choices for option in x.options]
+        pairs = self.options
         return _padded([x for x, _ in pairs], np.int64), _padded([x for _, x in pairs], np.float32)
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
@@ -203,7 +208,7 @@ def _space(facts: Mapping[str, Any], role: str) -> Space:
         fact("form") or "box",
     )
     columns = [i for choice in space.choices for i in choice.columns]
-    options = [(len(x.columns), option) for x in space.choices for option in x.options]
+    options = space.options
     values = [*itertools.chain(*space.levels, *(option for _, option in options))]
     soundness = {
         "width": 0 < space.width <= 2**16,
@@ -211,7 +216,7 @@ def _space(facts: Mapping[str, Any], role: str) -> Space:
         "levels": len(space.levels) in (0, space.width) and np.isfinite(values).all()
         and all(list(x) == sorted(x) for x in space.levels),
         "choices": len(set(columns)) == len(columns) and all(0 <= i < space.width for i in columns)
-        and all(space.sizes) and all(0 < count == len(option) for count, option in options),
+        and all(space.sizes) and all(0 < len(x) == len(option) for x, option in options),
         "words": len(space.words) in (0, space.width),
         "form": space.form in FORMS,
     }  # fmt: skip

@@ -90,9 +90,8 @@ class Dataset:
     held_out: tuple[int, ...] = ()  # episodes from which no window is drawn
     origin: dict[str, Any] = field(default_factory=dict)  # the `dataset` and `layout` asked for
     first_steps: np.ndarray | None = None  # [episodes]: the time at which each begins, once cut
-    sampling_weights: np.ndarray | None = (
-        None  # [episodes] int64, from 1: how often each step is drawn
-    )
+    # [episodes] int64, from 1: how often each step is drawn
+    sampling_weights: np.ndarray | None = None
 
     def fields(self, role: str) -> Fields:
         """The named parts of the `observation` or `action`; none if it came as one array."""
@@ -100,6 +99,17 @@ class Dataset:
 
     def names(self, role: str) -> list[str]:
         return column_names(self.fields(role), getattr(self, f"{role}s").shape[1], role)
+
+    def tables(self, role: str) -> dict[str, np.ndarray]:
+        """By field, each array that has the role's columns."""
+        tables = {f"{role}s": getattr(self, f"{role}s")}
+        if role == "observation" and self.final_observations is not None:
+            tables["final_observations"] = self.final_observations
+        return tables
+
+    def fingerprint_after(self, change: str) -> str:
+        """For a changed copy, since runs on a GPU share their data by its fingerprint."""
+        return hashlib.sha256(f"{self.fingerprint} {change}".encode()).hexdigest()
 
     def categories(self, role: str) -> Categories:
         """Each categorical column's words, which it holds by their index; none if it holds ids."""

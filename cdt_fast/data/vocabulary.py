@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -36,17 +35,14 @@ def with_words(data: Dataset, role: str, words: Categories) -> Dataset:
         return data
     manifest, arrays = copy.deepcopy(data.manifest), dict[str, Any]()
     if changed := [i for i in words if words[i] != own.get(i, ())]:
-        for key in (name, "final_observations")[: 1 + (role == "observation")]:
-            if getattr(data, key) is not None:
-                arrays[key] = table = np.array(getattr(data, key))
-                for i in changed:
-                    table[:, i] = renumbered(table[:, i], own[i], words[i])
+        for key, stored in data.tables(role).items():
+            arrays[key] = table = np.array(stored)
+            for i in changed:
+                table[:, i] = renumbered(table[:, i], own[i], words[i])
         for figure, by_column in manifest["statistics"][name].items():
             for i in changed:
                 by_column[i] = float(getattr(np, figure)(arrays[name][:, i].astype(np.float64)))
-        # Runs on a GPU share their copies of the data by its fingerprint.
-        recipe = f"{data.fingerprint} {name} {sorted(words.items())}"
-        manifest["fingerprint"] = hashlib.sha256(recipe.encode()).hexdigest()
+        manifest["fingerprint"] = data.fingerprint_after(f"{name} {sorted(words.items())}")
     manifest[f"{role}_categories"] = entries(own | words, getattr(data, name))
     for i in words if role == "action" else ():
         manifest["action_levels"][i] = []

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.fields import column_names
 from cdt_fast.files import write_atomically
 from cdt_fast.runs.folder import Row
 
@@ -134,7 +133,7 @@ def plot_dataset(path: Path, data: Dataset) -> None:
     actions.plot(mean, places, "o")
     actions.set(xlabel="action: range and mean", ylim=(len(low) - 0.5, -0.5))
     if len(low) <= 30:
-        names = column_names(data.fields("action"), len(low), "action")
+        names = data.names("action")
         actions.set_yticks(places, [name[:24] for name in names], parse_math=False)
     save_figure(path, figure)
 

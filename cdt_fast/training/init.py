@@ -144,8 +144,7 @@ def _sources(new: Space, old: Space) -> list[int]:
     """For each number of the new networks' vector, its place in the old; -1 if it had none."""
 
     def meanings(space: Space) -> list[Any]:
-        options = [(x.columns, option) for x in space.choices for option in x.options]
-        return [*space.amounts.tolist(), *options]
+        return [*space.amounts.tolist(), *space.options]
 
     places = {meaning: i for i, meaning in enumerate(meanings(old))}
     return [places.get(meaning, -1) for meaning in meanings(new)]

@@ -8,7 +8,7 @@ from cdt_fast.acting.policy_file import PolicyFile, Ranges
 from cdt_fast.data.levels import MOST_LEVELS, Levels
 from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.store import Dataset
-from cdt_fast.envs.fields import column_names, listing
+from cdt_fast.envs.fields import listing
 from cdt_fast.envs.tasks import Task
 from cdt_fast.training.normalisation import Normalisation, sample_rows, with_levels
 
@@ -44,7 +44,7 @@ def kept_normalisation(
         ("action", clipped, "slightly past the policy's range, and clipped to it: {}"),
     ]
     notes = [
-        text.format(listing(np.array(column_names(data.fields(role), len(x), role))[x].tolist()))
+        text.format(listing(np.array(data.names(role))[x].tolist()))
         for role, x, text in findings
         if x.any()
     ]

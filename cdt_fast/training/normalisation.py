@@ -12,7 +12,6 @@ from cdt_fast.data.scaling import Scaling
 from cdt_fast.data.spec import Spec
 from cdt_fast.data.store import Dataset
 from cdt_fast.data.termination import Cause
-from cdt_fast.envs.fields import column_names
 from cdt_fast.envs.tasks import Task
 from cdt_fast.errors import InputError
 
@@ -115,7 +114,7 @@ def check_action_units(data: Dataset, task: Task) -> None:
     if far.max() <= 0.5 and (excess > 0.25).sum() <= 0.6 * used.sum():
         return
     i = int(np.argmax((excess > 0.25).sum(0) if far.max() <= 0.5 else far))
-    name = column_names(data.fields("action"), len(low), "action")[i]
+    name = data.names("action")[i]
     least, most = (data.statistic("actions", x)[i] for x in ("min", "max"))
     raise InputError(
         f"{data.source}: {name} runs from {least:.4g} to {most:.4g}, but {task.env_id} takes "
